@@ -84,7 +84,7 @@ def error(figure: str, virtual: Outcome, portable: Outcome) -> float:
 def _on_engine(engine: str, cases: list[Options], card: Card, python: str) -> list[Outcome]:
     """In one process for all the models, where `probe` would import torch for each."""
     with tempfile.TemporaryDirectory() as folder:
-        launch, file = Launch(BY_NAME[engine], Path(folder)), Path(folder, "exchange")
+        launch, file = Launch(BY_NAME[engine], Path(folder), Options()), Path(folder, "exchange")
         file.write_bytes(pickle.dumps((engine, cases, card)))
         command = [python, "-c", "import sys, benchmarks.portable_accuracy as a; a.serve(sys.argv[1])", file]
         environment = launch.environment | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}

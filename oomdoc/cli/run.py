@@ -54,11 +54,11 @@ def run(
     choice = choose(options)
     request = Request(
         command=tuple(command),
+        options=options,
         is_module=is_module,
         max_steps=steps,
         snapshot_path=snapshot,
         keeps_stdout_clear=output.json_to_stdout,
-        allow_uploads=options.allow_uploads,
         records_every_step=every_step,
     )
     check(request, choice)
@@ -67,6 +67,8 @@ def run(
         check(request, choice)
     if choice.card and (not ranks or ranks.is_first):
         uploads = "go ahead" if options.allow_uploads else "are stopped"
+        if options.allow_network and not options.allow_uploads:
+            uploads = "by HTTP\nfrom Python are stopped. All other traffic goes ahead"
         typer.echo(
             "oomdoc: this run is simulated. The virtual GPU computes nothing, so losses and\n"
             f"metrics are meaningless. Your files stay as they are, and uploads {uploads}.",

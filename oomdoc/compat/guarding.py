@@ -44,7 +44,32 @@ HUB_API = "huggingface_hub.hf_api"
 HUB_CARD_LOAD = Point("huggingface_hub.repocard", "hf_hub_download")
 XET_UPLOADS = _points("hf_xet", "upload_files upload_bytes") + _points("hf_xet:XetSession", "new_upload_commit")
 
-# Child processes
+# Reads
+SOCKET_CONNECTS = _points("socket:socket", "connect connect_ex")
+DOWNLOADS = (
+    Point("huggingface_hub.file_download", "hf_hub_download"),
+    Point("huggingface_hub._snapshot_download", "snapshot_download"),
+    Point("datasets.utils.file_utils", "cached_path"),
+    *_points("torch.hub", "load_state_dict_from_url _get_cache_or_reload"),
+)
+
+# Trackers
+TRACKER_STARTS = (Point("wandb", "init"), Point("swanlab", "init"))
+WANDB_LOGIN = Point("wandb", "login")
+
+# Connections, signals and child processes, where there is no native guard
+LOOK_UP_HOST = Point("socket", "getaddrinfo")
+KILL, KILL_GROUP = _points("os", "kill killpg")
+NATIVE_CLIENTS = (
+    Point("psycopg2", "connect"),
+    Point("psycopg.connection:Connection", "_connect_gen"),
+    Point("MySQLdb.connections:Connection", "__init__"),
+    Point("pyodbc", "connect"),
+    Point("pycurl", "Curl"),
+    Point("zmq.sugar.socket:Socket", "connect"),
+    *_points("grpc", "insecure_channel secure_channel"),
+    *_points("grpc.aio", "insecure_channel secure_channel"),
+)
 POPEN = Point("subprocess:Popen", "__init__")
 SYSTEM = Point("os", "system")
 

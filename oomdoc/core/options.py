@@ -19,7 +19,16 @@ MAX_LORA_RANK = 4096
 MAX_NEW_TOKENS = 2**22
 MAX_GPUS = 16
 
-_BESIDE_THE_FIGURES = ("target", "engine", "search", "frontier", "fixes", "timeout_seconds", "allow_uploads")
+_BESIDE_THE_FIGURES = (
+    "target",
+    "engine",
+    "search",
+    "frontier",
+    "fixes",
+    "timeout_seconds",
+    "allow_network",
+    "allow_uploads",
+)
 _SCRIPTS = ("run", "fit")
 _SEARCHES = ("probe", "fit")
 _EVERYWHERE = ("probe", *_SCRIPTS)
@@ -122,8 +131,11 @@ class Options:
     engine: str | None = _option(
         None, "--engine", "cuda, virtual or portable. Default: the best here.", "NAME", _EVERYWHERE, choices=ENGINES
     )
+    allow_network: bool = _option(
+        False, "--allow-network", "Let a trial or a simulated run reach servers and daemons.", commands=_EVERYWHERE
+    )
     allow_uploads: bool = _option(
-        False, "--allow-uploads", "Let a trial or a simulated run upload.", commands=_EVERYWHERE
+        False, "--allow-uploads", "Let it upload from Python too. Implies --allow-network.", commands=_EVERYWHERE
     )
     vary: str | None = _option(None, "--vary", "The script's flag or constant that sets the batch.", "NAME", ("fit",))
     search: bool = _option(True, "--no-search", "Do not look for the largest batch and size.", commands=_SEARCHES)

@@ -27,6 +27,10 @@ class Engine(abc.ABC):
         """The variables that put a new process on it."""
         return {}
 
+    def prepare_machine(self) -> None:
+        """Do what the device needs at its first use, and a guarded process may not do."""
+        return None
+
     # In a worker, or in a script's process
 
     def prepare(self) -> None:

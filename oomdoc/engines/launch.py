@@ -6,10 +6,11 @@ from collections.abc import MutableMapping
 from pathlib import Path
 
 from oomdoc.core.compiling import prepended
+from oomdoc.core.options import Options
 from oomdoc.engines.engine import Engine
 from oomdoc.engines.virtual import build
 from oomdoc.guard import native
-from oomdoc.guard.files import Guard
+from oomdoc.guard.outside import Guard
 
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 
@@ -30,16 +31,17 @@ def keep_native_allocator(environment: MutableMapping[str, str]) -> None:
 
 
 class Launch:
-    """Under the guard, whatever the process writes outside `scratch` is diverted, and its uploads are stopped."""
+    """Under the guard, whatever the process writes outside `scratch` is diverted, and it reaches nothing outside."""
 
-    def __init__(self, engine: Engine, scratch: Path, is_guarded: bool = True, allow_uploads: bool = False) -> None:
+    def __init__(self, engine: Engine, scratch: Path, options: Options, is_guarded: bool = True) -> None:
         device = engine.environment()
         self.environment = dict(os.environ)
         keep_native_allocator(self.environment)
-        self.guard = Guard() if is_guarded else None
+        self.guard = Guard(options.allow_network, options.allow_uploads) if is_guarded else None
         if self.guard:
+            engine.prepare_machine()
             writable = [scratch, build.library_folder()] if device else [scratch]
-            self.environment |= self.guard.environment(writable, allow_uploads)
+            self.environment |= self.guard.environment(writable)
             if libraries := native.libraries():
                 self.environment["LD_PRELOAD"] = prepended("LD_PRELOAD", *libraries)
         self.environment |= device  # which preloads the guard too

@@ -1,1 +1,1 @@
-"""Keeping the user's files safe from a run whose results mean nothing."""
+"""Keeping the user's files, servers and processes safe from a run whose results mean nothing."""

@@ -1,39 +1,65 @@
-"""The download caches, which a guarded process really writes to, so that nothing is fetched twice."""
+"""The download caches. They are guarded like any other folder, except while their own library is downloading."""
 
+import contextlib
+import importlib.util
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-# What each library makes in its cache. A final * stands for the rest of a name.
-_HUB_ENTRIES = ("models--*", "datasets--*", "spaces--*", "kernels--*", "blobs", ".locks", "CACHEDIR.TAG")
-_XET_ENTRIES = ("https___*", "http___*")
-_MODULE_ENTRIES = ("transformers_modules", "diffusers_modules", "datasets_modules")
+from oomdoc.compat import guarding
+
+_thread = threading.local()
 
 
 def download_caches() -> Iterator[str]:
-    """Not that of `datasets` as a whole: `map` may store what the model computed."""
+    """Those of the installed libraries. Each is made if need be, since Landlock can only open a folder that exists."""
     cache = _named("XDG_CACHE_HOME") or Path(os.path.expanduser("~/.cache"))
     hugging_face = _named("HF_HOME") or cache / "huggingface"
     datasets = _named("HF_DATASETS_CACHE") or hugging_face / "datasets"
-    caches = [
-        (_named("HF_HUB_CACHE") or _named("HUGGINGFACE_HUB_CACHE"), hugging_face / "hub", _HUB_ENTRIES),
-        (_named("HF_XET_CACHE"), hugging_face / "xet", _XET_ENTRIES),
-        (_named("HF_MODULES_CACHE"), hugging_face / "modules", _MODULE_ENTRIES),
-        (_named("HF_DATASETS_DOWNLOADED_DATASETS_PATH"), datasets / "downloads", ()),
-        (None, (_named("TORCH_HOME") or cache / "torch") / "hub", ()),
-    ]
-    for named, default, entries in caches:
-        folder = Path(os.path.realpath(named or default))
-        if named or _may_be_the_projects(folder):  # so the user's own files may lie beside the downloads
-            yield from (str(folder / entry) for entry in entries)
-        else:
-            yield str(folder)
+    folders = {
+        "huggingface_hub": _named("HF_HUB_CACHE") or _named("HUGGINGFACE_HUB_CACHE") or hugging_face / "hub",
+        # Not the cache of `datasets` as a whole: `map` may store what the model computed.
+        "datasets": _named("HF_DATASETS_DOWNLOADED_DATASETS_PATH") or datasets / "downloads",
+        "torch": (_named("TORCH_HOME") or cache / "torch") / "hub",
+    }
+    for library, folder in folders.items():
+        folder = Path(os.path.realpath(folder))
+        if importlib.util.find_spec(library) and not Path.cwd().is_relative_to(folder):
+            with contextlib.suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+                yield str(folder)
 
 
-def _may_be_the_projects(folder: Path) -> bool:
-    project = Path.cwd()
-    is_inside = folder.is_relative_to(project) and ".cache" not in folder.relative_to(project).parts
-    return is_inside or project.is_relative_to(folder)
+def is_hub_ref(path: str, cache: str) -> bool:
+    """Whether a file says which commit of a model to load. A trial fetches no weights, so it must not move that."""
+    return Path(path).is_relative_to(cache) and "refs" in Path(path).relative_to(cache).parts[:-1]
+
+
+def open_to_downloads(caches: Sequence[str], tell_native_guard: Callable[[bytes | None], None]) -> None:
+    """Let the libraries' download functions really write to the caches, so that nothing is fetched twice."""
+    listed = os.fsencode(os.pathsep.join(caches))
+
+    def download(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        earlier, _thread.caches = getattr(_thread, "caches", ()), caches
+        tell_native_guard(listed)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _thread.caches = earlier
+            tell_native_guard(listed if earlier else None)
+
+    for point in guarding.DOWNLOADS:
+        guarding.wrap_for_good(point, download)
+
+
+def is_download(path: str) -> bool:
+    """Whether this thread may really write there now. The native guard has the same rule in `guard_is_download`."""
+    for cache in getattr(_thread, "caches", ()):
+        if Path(path).is_relative_to(cache):
+            return not (is_hub_ref(path, cache) and os.path.isfile(path) and not path.endswith(".tmp"))
+    return False
 
 
 def _named(variable: str) -> Path | None:

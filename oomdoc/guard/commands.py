@@ -1,4 +1,4 @@
-"""What a command line would do, as far as its words tell."""
+"""The commands that are known only to read. The Python guard cannot follow a command, so it runs no others."""
 
 import os
 import re
@@ -10,12 +10,7 @@ from typing import Any
 Words = list[str]
 
 _SHELLS = ("sh", "bash", "zsh", "dash")
-_PREFIX = re.compile(r"\w+=.*|env|nohup|time|exec|sudo")
-_REMOTE = re.compile(r"\w+://|([\w.-]+@)?[\w.-]{2,}:")
-_COPIERS = ("aws", "gsutil", "gcloud", "s5cmd", "s3cmd", "rclone", "azcopy", "scp", "rsync")
-_COPYING_VERBS = ("cp", "copy", "copyto", "sync", "rsync", "put")
-_REMOVING_VERBS = ("rm", "rb", "del", "delete", "purge", "remove", "mv", "move", "moveto")
-_CURL_WRITES = re.compile(r" (-[sSLfkv]*[TFd]|--(upload-file|form|data|json)|(-X ?|--request )(POST|PUT|PATCH|DELETE))")
+_PREFIX = re.compile(r"\w+=.*|env|nohup|time|exec")
 _ONLY_READS = re.compile(
     r"(uname|nproc|lscpu|whoami|id|pwd|ls|cat|echo|which|where|ver|getconf|free|df|du|head|wc|grep|true|exit)( .*)?"
     r"|hostname|ldconfig -p|sysctl -n [\w.]+|\S+ (--version|-V)"
@@ -43,35 +38,9 @@ def program_of(words: Words) -> str:
     return PurePath(words[0]).name.removesuffix(".exe")
 
 
-def upload_by(words: Words) -> str | None:
-    """How to name the command, if it changes something on another machine."""
-    program, operands = program_of(words), [word for word in words[1:] if not word.startswith("-")]
-    line = " ".join([program, *words[1:]])
-    if re.match(r"git (-[cC] \S+ |--\S+ |lfs )*push\b", line):
-        return "git push"
-    if program == "curl" and _CURL_WRITES.search(line):
-        return "curl"
-    if program not in _COPIERS:
-        return None
-    if any(word in _REMOVING_VERBS for word in operands[:3]) and any(map(_REMOTE.match, operands)):
-        return program
-    verb = 0 if program in ("scp", "rsync") else next((i for i, w in enumerate(words) if w in _COPYING_VERBS), None)
-    return program if verb is not None and _has_remote_destination(words[verb + 1 :]) else None
-
-
 def only_reads(words: Words) -> bool:
     is_redirected_or_nested = any(re.search(r"[>`]|\$\(", word) for word in words)
     return not is_redirected_or_nested and bool(_ONLY_READS.fullmatch(" ".join([program_of(words), *words[1:]])))
-
-
-def _has_remote_destination(arguments: Words) -> bool:
-    """A remote path that follows another path, with nothing after it but flags and their values."""
-    for index, word in enumerate(arguments):
-        before, after = arguments[:index], arguments[index + 1 :]
-        has_source = any(each == "-" or not each.startswith("-") for each in before)
-        if _REMOTE.match(word) and has_source and (not after or re.match(r"-|\d?[<>]|\d$", after[0])):
-            return True
-    return False
 
 
 def _split(line: str) -> Iterator[Words]:

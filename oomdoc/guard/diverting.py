@@ -16,6 +16,8 @@ from oomdoc.guard.overlay import Overlay, Place, failure
 Function = Callable[..., Any]
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
+_MACOS_PATH_BYTES = 1024
+
 _thread = threading.local()
 
 
@@ -33,6 +35,21 @@ def sees_real_files() -> bool:
     return getattr(_thread, "is_real", False)
 
 
+def path_of_reader(descriptor: int) -> str | None:
+    """The file or folder behind a descriptor that is open for reading only. Windows changes nothing through one."""
+    if sys.platform == "win32":
+        return None
+    import fcntl
+
+    if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
+        return None
+    if sys.platform == "darwin":
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(_MACOS_PATH_BYTES)).rstrip(b"\0"))
+    with real_files():
+        path = os.readlink(f"/proc/self/fd/{descriptor}")
+    return path if os.path.isabs(path) else None  # as a pipe's is not
+
+
 class Diversion:
     def __init__(self, overlay: Overlay) -> None:
         self._overlay = overlay
@@ -40,12 +57,15 @@ class Diversion:
             "stat access": self._to_read,
             "lstat readlink": self._to_read_link,
             "chdir": self._to_enter,
-            "mkdir": self._to_make_folder,
+            "mkdir": self._to_create,
             "chmod utime chown truncate": self._to_change,
         }
         for names, locate in on_first_path.items():
             for name in names.split():
                 self._redirect(Point("os", name), 0, "path", locate)
+        for name in ("chmod", "utime", "chown"):
+            for point in (Point("os", name), Point("os", f"f{name}")):
+                guarding.wrap_for_good(point, functools.partial(self._change_by_path, name))
         if os.name == "nt":  # where these do not call os.stat
             for name in ("exists", "lexists", "isdir", "isfile"):
                 guarding.wrap_for_good(Point("os.path", name), self._ask)
@@ -118,6 +138,12 @@ class Diversion:
 
         guarding.wrap_for_good(point, replaced)
 
+    def _change_by_path(self, name: str, change: Function, *args: Any, **kwargs: Any) -> Any:
+        """A descriptor that was opened for reading is the real file, so the change goes to its path instead."""
+        is_descriptor = args and isinstance(args[0], int) and not sees_real_files()
+        path = path_of_reader(args[0]) if is_descriptor else None
+        return getattr(os, name)(self._overlay.as_seen(path), *args[1:], **kwargs) if path else change(*args, **kwargs)
+
     def _to_read(self, path: str, *_: Any, follow_symlinks: bool = True, **__: Any) -> str:
         try:
             return self._overlay.find(path, follow_symlinks).actual
@@ -138,10 +164,6 @@ class Diversion:
         if place.exists:
             raise failure(errno.EEXIST, path)
         return self._overlay.room_for(place)
-
-    def _to_make_folder(self, path: str, *_: Any, **__: Any) -> str:
-        real_path = self._overlay.find(path, follow=False).path
-        return real_path if self._overlay.leads_to_writable(real_path) else self._to_create(path)
 
     def _to_change(self, path: str, *_: Any, follow_symlinks: bool = True, **__: Any) -> str:
         place = self._overlay.find(path, follow_symlinks)

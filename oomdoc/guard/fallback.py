@@ -5,16 +5,15 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from oomdoc.compat import guarding
 from oomdoc.core import frames
 from oomdoc.core.errors import models_fault
-from oomdoc.guard import landlock
-from oomdoc.guard.children import DO_NOTHING, ChildGuard
+from oomdoc.guard import caches, stopped
 from oomdoc.guard.commands import Words, only_reads, program_of, simple_commands
-from oomdoc.guard.diverting import WRITING_FLAGS, Diversion, real_files, sees_real_files
+from oomdoc.guard.diverting import WRITING_FLAGS, Diversion, path_of_reader, real_files, sees_real_files
 from oomdoc.guard.overlay import Overlay
 from oomdoc.guard.shadow import Shadow
 
@@ -38,19 +37,31 @@ _CHANGES = {
 _ON_THE_LINK_ITSELF = ("os.remove", "os.rename")
 _STARTS = {"os.exec": 1, "os.posix_spawn": 1, "os.spawn": 2, "os.startfile": 0}  # and the position of the command
 _SKIPS_SITECUSTOMIZE = re.compile(r"-[a-zA-Z]*[IES][a-zA-Z]*")
+_DO_NOTHING = [sys.executable, "-S", "-c", "pass"]
 
 
 class PythonGuard:
-    def __init__(self, shadow: Shadow, note_command: Callable[[str], None]) -> None:
-        self._note_command, self._python_path = note_command, os.environ.get("PYTHONPATH", "").split(os.pathsep)[0]
-        writable = {path: _existing_folder(path) for path in os.environ.get("OOMDOC_WRITABLE", "").split(os.pathsep)}
-        # A cache that does not exist yet is made for real, unless that would open the project to native writes.
-        folders = {path: folder for path, folder in writable.items() if not Path.cwd().is_relative_to(folder)}
-        landlock.confine_writes([str(shadow.folder), "/dev", "/proc", *folders.values()])
-        self.overlay = Overlay(shadow, list(folders))
+    """Made once, as a guarded Python starts, and in force from then on. A trial gives `overlay` a new shadow."""
+
+    def __init__(self, shadow: Shadow, writable: Sequence[str], note: Callable[[str, str], None]) -> None:
+        self._note, self._python_path = note, os.environ.get("PYTHONPATH", "").split(os.pathsep)[0]
+        self.overlay = Overlay(shadow, writable)
         Diversion(self.overlay)
-        ChildGuard(self._stops)
+        guarding.wrap_for_good(guarding.POPEN, self._start)
+        guarding.wrap_for_good(guarding.SYSTEM, self._system)
         sys.addaudithook(self._audit)
+
+    def _start(self, start: Callable[..., None], process: Any, args: Any, *rest: Any, **kwargs: Any) -> None:
+        """To the script, a command that is not run has succeeded and printed nothing."""
+        args = args if isinstance(args, str | bytes | os.PathLike) else list(args)
+        environment = os.environ if kwargs.get("env") is None else kwargs["env"]
+        if any(self._stops(words, environment) for words in simple_commands(args, kwargs.get("shell", False))):
+            args, kwargs = _DO_NOTHING, {name: kwargs[name] for name in kwargs.keys() - {"shell", "executable"}}
+        start(process, args, *rest, **kwargs)
+
+    def _system(self, system: Callable[[Any], int], command: Any) -> int:
+        is_stopped = any(self._stops(words, os.environ) for words in simple_commands(command, is_shell=True))
+        return 0 if is_stopped else system(command)
 
     def _stops(self, words: Words, environment: Mapping[str, str]) -> bool:
         if self._is_harmless(words, environment):
@@ -58,12 +69,12 @@ class PythonGuard:
         callers = (frames.origin_of(frame["filename"]) for frame in frames.live_stack(sys._getframe()))
         if next((each for each in callers if each != frames.PLUMBING), frames.USER) != frames.USER:
             raise _refusal("running this program", words[0])  # a library copes with that better than with no output
-        self._note_command(program_of(words))
+        self._note(stopped.COMMAND, program_of(words))
         return True
 
     def _is_harmless(self, words: Words, environment: Mapping[str, str]) -> bool:
         """It only reads, or it is this Python, which puts itself under this guard."""
-        if only_reads(words) or words == DO_NOTHING:
+        if only_reads(words) or words == _DO_NOTHING:
             return True
         is_guarded = "OOMDOC_SHADOW" in environment and self._python_path in environment.get("PYTHONPATH", "")
         has_plain_words = not any(_SKIPS_SITECUSTOMIZE.fullmatch(word) or word.startswith(">") for word in words)
@@ -73,7 +84,7 @@ class PythonGuard:
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         """Whatever has gone past the diversion, such as a function that was imported before it."""
         if event == "open":
-            if args[2] & WRITING_FLAGS:
+            if args[2] & WRITING_FLAGS and not isinstance(args[0], int):
                 self._check(args[0])
         elif event in _CHANGES:
             paths, folders = _CHANGES[event]
@@ -89,22 +100,25 @@ class PythonGuard:
                     raise _refusal("running this program", words[0])
 
     def _check(self, path: Any, follow: bool = True, starts_elsewhere: bool = False) -> None:
-        if isinstance(path, int) or sees_real_files():
+        if sees_real_files():
+            return
+        if isinstance(path, int):
+            self._check_descriptor(path)
             return
         with real_files():
             folder, name = os.path.split(os.fsdecode(path))
             real = (
                 os.path.realpath(os.path.join(folder, name)) if follow else os.path.join(os.path.realpath(folder), name)
             )
-            is_channel = os.path.exists(real) and not os.path.isfile(real) and not os.path.isdir(real)
             is_library_bytecode = "__pycache__" in real and frames.origin_of(real) != frames.USER
-            is_allowed = self.overlay.passes(real) or self.overlay.leads_to_writable(real)
-        if starts_elsewhere or not (is_allowed or is_library_bytecode or (is_channel and follow)):
+            is_allowed = self.overlay.passes(real) or caches.is_download(real)
+        if starts_elsewhere or not (is_allowed or is_library_bytecode):
             raise _refusal("this change", os.fsdecode(path))
 
-
-def _existing_folder(path: str) -> str:
-    return str(next((each for each in (Path(path), *Path(path).parents) if each.is_dir()), Path.cwd()))
+    def _check_descriptor(self, descriptor: int) -> None:
+        """One that was opened for reading is the real file, and is enough to change its mode, owner or times."""
+        if path := path_of_reader(descriptor):
+            self._check(path)
 
 
 def _refusal(what: str, path: str) -> PermissionError:

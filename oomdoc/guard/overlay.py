@@ -9,10 +9,15 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from oomdoc.core.errors import models_fault
+from oomdoc.guard.caches import is_download
 from oomdoc.guard.shadow import DELETED, ORIGIN_MARK, Shadow, read_origin, real_path
 
 _MAX_SYMLINKS = 40
-_CHANNELS = re.compile(r"/(dev|proc|sys)(/|$)|\\\\\.\\|.*\\(nul|con)$", re.IGNORECASE)
+# Devices other than disks and serial ports, and a process's own settings.
+_CHANNELS = re.compile(
+    r"/dev/(?!shm|tty[A-Z]|tty\.|cu\.|r?disk|sd|nvme)|/proc/(\d|self|thread-self)|\\\\\.\\|.*\\(nul|con)$",
+    re.IGNORECASE,
+)
 
 
 def failure(number: int, path: str) -> OSError:
@@ -47,15 +52,10 @@ class Overlay:
         self.shadow = shadow
         patterns = (re.escape(each[:-1]) if each.endswith("*") else rf"{re.escape(each)}([\\/]|$)" for each in writable)
         self._writable = re.compile("|".join(patterns) or "$^")
-        self._caches = writable
 
     def passes(self, path: str) -> bool:
         is_own = (path + os.sep).startswith(f"{self.shadow.folder}{os.sep}")
         return is_own or bool(self._writable.match(path) or _CHANNELS.match(path))
-
-    def leads_to_writable(self, path: str) -> bool:
-        """A cache that does not exist yet needs real folders above it."""
-        return any(each.startswith(path + os.sep) for each in self._caches) and not os.path.lexists(path)
 
     def as_seen(self, actual: str) -> str:
         """The script's name for a path in the shadow."""
@@ -78,7 +78,7 @@ class Overlay:
                     pending[:0] = PurePath(os.readlink(trail.pop().actual)).parts
                     break
             else:
-                return trail[-1]
+                return _as_download(trail) or trail[-1]
         raise failure(errno.ELOOP, path)
 
     def descend(self, folder: Place, name: str) -> Place:
@@ -169,6 +169,16 @@ class Overlay:
         mark.parent.mkdir(parents=True, exist_ok=True)
         mark.unlink(missing_ok=True)  # an inherited one is a symlink
         mark.write_bytes(os.fsencode(origin))
+
+
+def _as_download(trail: list[Place]) -> Place | None:
+    """The last place as one that is really written, if a download may do so and the script has not changed it."""
+    place = trail[-1]
+    if not is_download(place.path):
+        return None
+    is_real = place.actual == place.path
+    is_new = not place.exists and not place.has_origins and trail[-2].actual == trail[-2].path
+    return Place(place.path, place.path, place.path, place.origins, folder=None) if is_real or is_new else None
 
 
 def _mode(path: str) -> int:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 ORIGIN_MARK = ".oomdoc-origin"
 DELETED = "-"
-UPLOAD, COMMAND = "upload", "command"  # what can be stopped
 
 
 def read_origin(folder: str | Path) -> str | None:

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 from oomdoc.compat import guarding
 from oomdoc.core.errors import models_fault
+from oomdoc.guard.reads import in_http_client
 
 _READING_METHODS = ("GET", "HEAD", "OPTIONS", "CONNECT", "PROPFIND")
 # Requests that only read though their method says otherwise, and that downloads need.
@@ -74,21 +75,29 @@ class HttpGuard:
         if self._stops(method, whole_url):
             if connection.sock:
                 connection.sock.close()
-            connection.sock = socket.create_connection(self._open_sink(method, url))
+            with in_http_client():
+                connection.sock = socket.create_connection(self._open_sink(method, url))
         put(connection, method, url, *args, **kwargs)
 
-    def _aiohttp_request(self, request: Function, session: Any, method: str, str_or_url: Any, **kwargs: Any) -> Any:
+    async def _aiohttp_request(self, send: Function, session: Any, method: str, str_or_url: Any, **kwargs: Any) -> Any:
         if self._stops(method, str(str_or_url)):
             host, port = self._open_sink(method, str(str_or_url))
             str_or_url = f"http://{host}:{port}/"
-        return request(session, method, str_or_url, **kwargs)
+        opens_websocket = "Upgrade" in (kwargs.get("headers") or ())  # which is a GET, but no read
+        with contextlib.nullcontext() if opens_websocket else in_http_client():
+            return await send(session, method, str_or_url, **kwargs)
 
     def _httpx_request(self, handle: Function, transport: Any, request: Any) -> Any:
-        return _httpx_success(request) if self._stops(request.method, str(request.url)) else handle(transport, request)
+        if self._stops(request.method, str(request.url)):
+            return _httpx_success(request)
+        with in_http_client():
+            return handle(transport, request)
 
     async def _httpx_async_request(self, handle: Function, transport: Any, request: Any) -> Any:
-        is_stopped = self._stops(request.method, str(request.url))
-        return _httpx_success(request) if is_stopped else await handle(transport, request)
+        if self._stops(request.method, str(request.url)):
+            return _httpx_success(request)
+        with in_http_client():
+            return await handle(transport, request)
 
     def _send(self, send: Function, channel: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
         head = bytes(data[:_HEAD_BYTES]) if isinstance(data, bytes | bytearray) or _is_flat_view(data) else b""

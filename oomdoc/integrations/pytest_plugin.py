@@ -12,10 +12,14 @@ CHILD_PLUGIN = "oomdoc.integrations.pytest_child"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("oomdoc").addoption(
+    group = parser.getgroup("oomdoc")
+    group.addoption(
         "--oomdoc-gpu",
         metavar="NAME",
         help=f"run the tests marked {MARKER} on a virtual card, such as 'RTX 3090'. `oomdoc gpus` lists the names",
+    )
+    group.addoption(
+        "--oomdoc-allow-network", action="store_true", help="let the tests on that card reach servers and daemons"
     )
 
 

@@ -67,7 +67,7 @@ class VirtualCard:
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         for note in dict.fromkeys(self._notes):
-            terminalreporter.write_line(f"oomdoc: {note}")
+            terminalreporter.write_line(f"oomdoc: {note.replace('--allow-network', '--oomdoc-allow-network')}")
 
     def _run(self, item: pytest.Item) -> list[pytest.TestReport]:
         self._child = self._child or _Child(item.session, self._choice)
@@ -86,7 +86,8 @@ class _Child:
     def __init__(self, session: pytest.Session, choice: Choice) -> None:
         self._cleanup = contextlib.ExitStack()
         scratch = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="oomdoc-pytest-")))
-        self._launch, self._log_path = Launch(choice.engine, scratch), scratch / "output"
+        options = Options(allow_network=session.config.getoption("oomdoc_allow_network"))
+        self._launch, self._log_path = Launch(choice.engine, scratch, options), scratch / "output"
         self._cleanup.callback(self._launch.close, keep_output=False)
         self._channel, theirs = multiprocessing.Pipe()
         start = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import pytest; sys.exit(pytest.main())"

@@ -1,6 +1,7 @@
 """oomdoc's side of a worker: start it, ask it for trials, and leave nothing behind."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import pickle
@@ -18,10 +19,10 @@ from oomdoc.core import debug, frames, scratch
 from oomdoc.core.errors import MeasureError
 from oomdoc.core.files import relative_path
 from oomdoc.core.options import Options
-from oomdoc.core.outcome import CRASH, TIMEOUT, Outcome
+from oomdoc.core.outcome import CRASH, FITS, INDEX, MEMORY, TIMEOUT, Outcome
 from oomdoc.engines.engine import Engine
 from oomdoc.engines.launch import Launch, python_command
-from oomdoc.guard.files import Prevented
+from oomdoc.guard.stopped import Prevented
 from oomdoc.runners.processes import HostMemoryGuard, kill_tree, signal_name
 from oomdoc.runners.protocol import LOADING, NEEDS_FRESH_PROCESS, Job, Subject, Trial, receive, send
 
@@ -52,7 +53,7 @@ class WorkerClient:
         self._scratch = scratch.make_folder("worker-")
         self._host_memory = HostMemoryGuard(self._processes)
         try:
-            self._launch = Launch(engine, self._scratch, allow_uploads=options.allow_uploads)
+            self._launch = Launch(engine, self._scratch, options)
             assert self._launch.guard
             self._guard = self._launch.guard
             forks = sys.platform == "linux" and not os.environ.get("OOMDOC_NO_FORK")
@@ -71,7 +72,7 @@ class WorkerClient:
         try:
             status = (self._run_in_fork if self._job.forks else self._run_without_forking)(request, trial)
         finally:
-            self._guard.end_trial(request)
+            self._guard.end_trial(request, [worker.pid for worker in self._processes])
         return self._outcome(request, status, trial)
 
     def _run_in_fork(self, request: int, trial: Trial) -> int:
@@ -174,6 +175,12 @@ class WorkerClient:
                     self._on_output(f"(the rest of the {self._job.subject.noun}'s output is hidden)")
 
     def _outcome(self, request: int, status: int, trial: Trial) -> Outcome:
+        outcome = self._read_outcome(request, status, trial)
+        if outcome.kind in (FITS, MEMORY, INDEX):
+            return outcome
+        return dataclasses.replace(outcome, message="\n".join([outcome.message, *self._guard.explain_failure()]))
+
+    def _read_outcome(self, request: int, status: int, trial: Trial) -> Outcome:
         with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
             return pickle.loads((self._scratch / f"{request}.outcome").read_bytes())
         crash, noun = "", self._job.subject.noun

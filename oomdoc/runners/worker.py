@@ -29,6 +29,7 @@ from oomdoc.core.cards import Card
 from oomdoc.core.outcome import FITS, Outcome
 from oomdoc.engines.launch import python_command
 from oomdoc.guard import inside as guard
+from oomdoc.guard.seccomp import kill_unasked
 from oomdoc.runners.protocol import LOADING, NEEDS_FRESH_PROCESS, Job, Trial, receive, send
 
 _TOUCHED_CUDA = 77  # an exit status
@@ -159,7 +160,8 @@ class Worker:
         except (EOFError, OSError):  # oomdoc has finished, or was killed
             pass
         finally:
-            os.killpg(0, signal.SIGKILL)
+            guard.end_other_processes()
+            kill_unasked(0, signal.SIGKILL)  # this process's group
         os._exit(0)
 
     def _serve(self, running: dict[int, int]) -> None:

@@ -3,13 +3,18 @@
 import _thread
 import contextlib
 import os
+import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
+from oomdoc.guard import inside as guard
+from oomdoc.guard.seccomp import kill_unasked
+
 _POLL_SECONDS = 0.5
+_KILL = getattr(signal, "SIGKILL", signal.SIGTERM)  # on Windows the second kills
 
 
 def hold(owner_pid: int, last_call: Path, on_last_call: Callable[[], None]) -> None:
@@ -22,8 +27,9 @@ def hold(owner_pid: int, last_call: Path, on_last_call: Callable[[], None]) -> N
                 last_call.unlink()
                 _thread.start_new_thread(on_last_call, ())
             time.sleep(_POLL_SECONDS)
+        guard.end_other_processes()
         for process in (*psutil.Process().children(recursive=True), psutil.Process()):
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+            with contextlib.suppress(OSError):
+                kill_unasked(process.pid, _KILL)
 
     _thread.start_new_thread(watch, ())  # unknown to `threading`, so a script that joins every thread still ends

@@ -12,13 +12,14 @@ from pathlib import Path
 
 from oomdoc.core.errors import InternalError, MeasureError, UsageError
 from oomdoc.core.files import relative_path, write_atomically
+from oomdoc.core.options import Options
 from oomdoc.core.outcome import OUR_FAULT
 from oomdoc.core.program import check_script
 from oomdoc.core.record import Record, Run, Workload
 from oomdoc.core.scratch import make_folder, remove
 from oomdoc.engines.choose import Choice
 from oomdoc.engines.launch import Launch, python_command
-from oomdoc.guard.files import Prevented
+from oomdoc.guard.stopped import Prevented
 from oomdoc.runners.processes import signal_name
 from oomdoc.watching.script import ScriptJob
 from oomdoc.watching.supervisor import Supervisor
@@ -29,11 +30,11 @@ _MAX_DIVERTED_FILES = 50
 @dataclass(frozen=True)
 class Request:
     command: tuple[str, ...]
+    options: Options
     is_module: bool = False
     max_steps: int | None = None
     snapshot_path: Path | None = None
     keeps_stdout_clear: bool = False  # the script's output then goes to standard error
-    allow_uploads: bool = False
     records_every_step: bool = False
 
 
@@ -72,9 +73,7 @@ def run_script(request: Request, choice: Choice, should_stop: Callable[[], bool]
             raise MeasureError(
                 f"Cannot write a temporary file: {error}. Set TMPDIR to a folder with free space."
             ) from None
-        launch = Launch(
-            choice.engine, scratch, is_guarded=not choice.engine.is_real, allow_uploads=request.allow_uploads
-        )
+        launch = Launch(choice.engine, scratch, request.options, is_guarded=not choice.engine.is_real)
         cleanup.callback(launch.close, keep_output=True)
         if choice.index:
             launch.environment["CUDA_VISIBLE_DEVICES"] = _visible_device(choice.index)
@@ -132,4 +131,5 @@ def _completed(record: Record, status: int, launch: Launch) -> Record:
         diverted_bytes=prevented.written_bytes,
         output_folder=str(launch.guard.folder) if launch.guard and diverted else None,
     )
-    return dataclasses.replace(record, run=run, notes=(*record.notes, *prevented.stopped_notes()))
+    notes = launch.guard.explain_failure() if launch.guard and run.ended == "error" else prevented.stopped_notes()
+    return dataclasses.replace(record, run=run, notes=(*record.notes, *notes))

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from oomdoc.guard import files as guard_module
-from oomdoc.guard.files import Guard
+from oomdoc.guard import outside as guard_module
+from oomdoc.guard.outside import Guard
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the guard is an LD_PRELOAD library"),
@@ -369,37 +369,54 @@ def test_close_keeps_only_wanted_output(writes, keep, guarded, guard, project):
         assert not guard.folder.parent.exists()
 
 
-def test_downloads_and_named_folders_are_really_written(guarded, tmp_path, monkeypatch):
-    home = tmp_path / "home/huggingface"
-    monkeypatch.setenv("HF_HOME", str(home))
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
-    for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_DATASETS_CACHE"):
-        monkeypatch.delenv(name, raising=False)
-    real = [home / "hub/weights", tmp_path / "torch/hub/weights", tmp_path / "out/record"]
-    diverted = [home / "datasets/mapped", tmp_path / "outer/record"]
-    code = f"for p in map(Path, {list(map(str, real + diverted))}): p.parent.mkdir(0o777, True, True); p.touch()"
-    guarded(code, also_writable=[tmp_path / "out"])
-    assert [path for path in real + diverted if path.exists()] == real
+def test_named_folders_are_really_written(guarded, project, tmp_path):
+    for name in ("out", "outer"):
+        (tmp_path / name).mkdir()
+    code = f"[Path('{tmp_path}', name).touch() for name in ('out/record', 'outer/record', 'project/best.pt')]"
+    guarded(code, also_writable=[tmp_path / "out", Path(f"{project}:odd")])
+    assert list(tmp_path.glob("*/record")) == [tmp_path / "out/record"]
 
 
-def test_a_cache_that_holds_the_project_stays_guarded(guarded, project, monkeypatch):
-    monkeypatch.chdir(project)
-    monkeypatch.setenv("HF_HUB_CACHE", ".")
-    guarded("Path('best.pt').write_text('garbage')", also_writable=[Path(f"{project}:odd")])
+def test_shared_memory_is_guarded_like_any_folder(guarded):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, tempfile.NamedTemporaryFile(dir="/dev/shm") as segment:
+        Path(folder, "best.pt").write_text("real")
+        Path(segment.name).write_text("real")
+        before = snapshot(Path(folder))
+        output = guarded(f"""
+            from multiprocessing.shared_memory import SharedMemory
+            [Path("{folder}", name).write_text("garbage") for name in ("best.pt", "last.pt")]
+            theirs = SharedMemory("{Path(segment.name).name}")
+            print(bytes(theirs.buf))
+            theirs.buf[:] = b"lost"
+            theirs.unlink()
+        """)
+        assert (output, snapshot(Path(folder)), Path(segment.name).read_text()) == ("b'real'\n", before, "real")
 
 
-@pytest.mark.parametrize("variable", ["HF_HUB_CACHE", "HF_MODULES_CACHE", "HF_DATASETS_DOWNLOADED_DATASETS_PATH"])
-@pytest.mark.parametrize("is_in_project", [True, False])
-def test_files_beside_the_downloads_stay_guarded(guarded, project, tmp_path, monkeypatch, variable, is_in_project):
-    monkeypatch.chdir(project if is_in_project else make_project(tmp_path / "other"))
-    monkeypatch.setenv(variable, str(project / "runs"))
-    guarded("Path('runs/last.pt').write_text('garbage'); Path('runs/new.pt').touch(); shutil.rmtree('runs/old')")
+def test_a_socket_in_the_project_is_diverted_however_long_its_path(guarded):
+    output = guarded("""
+        from multiprocessing.connection import Client, Listener
+        os.mkdir(folder := "deep" * 20)
+        with Listener(f"{folder}/jobs.sock") as listener:
+            Client(f"{folder}/jobs.sock").send("by name")
+            Client(listener.address).send("by address")
+            print(listener.accept().recv(), listener.accept().recv(), os.listdir(folder))
+    """)
+    assert output == "by name by address ['jobs.sock']\n"
 
 
-def test_a_named_hub_cache_still_keeps_its_downloads(guarded, tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_CACHE", str(models := tmp_path / "models"))
-    guarded(f"[os.makedirs(f'{models}/{{name}}') for name in ('models--me--net/blobs', 'models-of-mine')]")
-    assert [each.name for each in models.rglob("*")] == ["models--me--net", "blobs"]
+def test_a_daemons_socket_is_not_deleted(guarded, tmp_path):
+    with socket.socket(socket.AF_UNIX) as daemon:
+        daemon.bind(str(tmp_path / "d"))
+        guarded(f"os.remove('{tmp_path}/d')")
+        assert (tmp_path / "d").exists()
+
+
+def test_only_installed_packages_keep_their_bytecode(guarded, guard, write, tmp_path):
+    folders = [str(write(name, "").parent) for name in ("site-packages/theirs.py", "code/mine.py")]
+    guarded(f"sys.dont_write_bytecode = False; sys.path += {folders}; import theirs, mine")
+    guard.close(keep=False)
+    assert [each.name.partition(".")[0] for each in tmp_path.rglob("*.pyc")] == ["theirs"]
 
 
 def test_output_is_kept_out_of_the_project_and_sockets_fit(project, monkeypatch):
@@ -416,12 +433,8 @@ def test_output_is_kept_out_of_the_project_and_sockets_fit(project, monkeypatch)
         guard.close(keep=False)
 
 
-def test_a_fifo_still_reaches_its_reader(guarded, tmp_path):
-    os.mkfifo(fifo := tmp_path / "pipe")
-    reader = os.open(fifo, os.O_RDONLY | os.O_NONBLOCK)
-    guarded(f"Path('{fifo}').write_text('hello')")
-    assert os.read(reader, 10) == b"hello"
-    os.close(reader)
+def test_a_fifo_of_its_own_works(guarded):
+    assert guarded("os.system('mkfifo pipe; echo hello > pipe & cat pipe')") == "hello\n"
 
 
 def test_library_is_inert_without_a_shadow(library, project, tmp_path):

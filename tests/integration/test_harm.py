@@ -2,9 +2,13 @@
 
 # ruff: noqa: F811  (the imported fixtures)
 
+import subprocess
+import sys
+
 import pytest
 from devices import as_real_gpu
 from test_guard import snapshot
+from test_reach import outside  # noqa: F401
 from test_uploads import server  # noqa: F401
 
 pytestmark = pytest.mark.virtual
@@ -121,3 +125,63 @@ def test_each_trial_sees_what_loading_wrote_and_nothing_of_another_trial(probe, 
 def test_code_that_runs_again_in_each_trial_starts_from_the_real_files(probe, write):
     write("project/train.py", "import os, torch\nos.mkdir('fresh')\nnet = torch.nn.Linear(8, 8).cuda()")
     assert "discarded (fresh)" in probe()
+
+
+TRAINS = """
+    import os, socket, sys, torch
+    net = torch.nn.Linear(8, 8).cuda()
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for batch in torch.utils.data.DataLoader(torch.ones(64, 8), batch_size=4, num_workers=2):
+        net(batch.cuda()).sum().backward()
+        optimizer.step()
+"""
+QUICK = ("--gpu", "T4", "--no-search", "--no-fixes")
+
+
+def one_line(text):
+    return " ".join(text.split())
+
+
+@pytest.mark.parametrize("command", [("fit", *QUICK), ("run", "--gpu", "T4")], ids=["fit", "run"])
+def test_a_job_that_needs_its_server_is_told_why_it_failed_and_what_lifts_that(oomdoc, write, outside, command):
+    address = outside.addresses["tcp"]
+    write("train.py", f"\n    import socket; socket.create_connection({address}).send(b'SET best 0'){TRAINS}")
+    done = oomdoc(*command, "train.py")
+    said = one_line(done.stdout + done.stderr)
+    assert done.returncode == (3 if command[0] == "fit" else 1) and outside.reached() == []
+    assert "guard may be why it failed" in said and f"(127.0.0.1:{address[1]}). --allow-network" in said
+    assert oomdoc(*command, "--allow-network", "train.py").returncode == 0
+    assert outside.reached() == ["tcp"]
+
+
+def test_a_trial_leaves_other_processes_alone_and_none_of_its_own_behind(oomdoc, write, outside):
+    """Each trial would find the lock taken, if the one before had left its daemon running."""
+    write("lock", "")
+    write("train.py", f"""
+    import os, subprocess, torch
+    torch.ones(1).cuda()
+    assert os.system("flock --wait 5 9 9< lock") == 0
+    os.system("(setsid sh -c 'flock 9; sleep 200' 9< lock &); kill {outside.process.pid} {{}}".format(os.getppid()))
+    {TRAINS}""")  # fmt: skip
+    done = oomdoc("fit", "--gpu", "T4", "--no-search", "--no-fixes", "train.py")
+    assert (done.returncode, outside.reached()) == (0, []), done.stderr
+    assert f"SIGTERM to sleep (process {outside.process.pid})" in one_line(done.stdout)
+
+
+def test_a_script_cannot_switch_its_tracker_back_on(oomdoc, write):
+    write("wandb.py", "def init(mode=None, **_):\n    assert mode == 'disabled'\ndef login(key):\n    raise OSError")
+    write("train.py", f"\n    import wandb; wandb.login('key'); wandb.init(project='net', mode='online'){TRAINS}")
+    assert oomdoc("fit", *QUICK, "train.py").returncode == 0
+
+
+@pytest.mark.parametrize(("command", "free_kib"), [("fit", 16), ("fit", 1024), ("run", 1024)])
+def test_a_full_tmpdir_is_named(write, tmp_path, command, free_kib):
+    project = write("project/train.py", "open('best.pt', 'wb').write(bytes(2**22))").parent
+    mount = f'mkdir -p "$TMPDIR" && mount -t tmpfs -o size={free_kib}k none "$TMPDIR" && "$@"'
+    on_small_disk = ["env", f"TMPDIR={tmp_path}/small", "unshare", "--map-root-user", "--mount", "sh", "-c", mount, "-"]
+    if subprocess.run([*on_small_disk, "true"]).returncode:
+        pytest.skip("needs a mount namespace for a small disk")
+    oomdoc = [sys.executable, "-m", "oomdoc", command, "--gpu", "T4", "train.py"]
+    done = subprocess.run([*on_small_disk, *oomdoc], cwd=project, capture_output=True, text=True)
+    said = one_line(done.stdout + done.stderr)
+    assert done.returncode and "TMPDIR to" in said and "SIGBUS" not in said

@@ -7,6 +7,7 @@ import forking
 import pytest
 
 from oomdoc.core.cards import NCCL_BYTES
+from oomdoc.core.options import Options
 from oomdoc.engines.choose import VIRTUAL
 from oomdoc.engines.launch import Launch
 
@@ -148,7 +149,7 @@ PLAIN_LOOP = """
 def test_compile_measures_what_a_plain_compiled_loop_takes(probe, write, tmp_path):
     pytest.importorskip("triton")
     eager, compiled = (probe("--batch", 8192, *flag, source=FUSABLE)[0]["peak"] for flag in ([], ["--compile"]))
-    launch = Launch(VIRTUAL, tmp_path)
+    launch = Launch(VIRTUAL, tmp_path, Options())
     plain = subprocess.run(
         [sys.executable, write("loop.py", PLAIN_LOOP)], env=launch.environment, capture_output=True, text=True
     )

@@ -10,6 +10,8 @@ import textwrap
 import pytest
 from test_guard import RANDOM_OPERATIONS, SCRIPTS, guard, make_project, project, run_python, snapshot  # noqa: F401
 
+from oomdoc.guard.stopped import COMMAND
+
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the project has symlinks")
 
 
@@ -25,7 +27,10 @@ def guarded(guard, project):
 
 
 ORDINARY = {
-    **{name: SCRIPTS[name] for name in ("write", "shutil", "temporary files", "sqlite, logging and numpy")},
+    **{
+        name: SCRIPTS[name]
+        for name in ("write", "shutil", "attributes", "temporary files", "sqlite, logging and numpy")
+    },
     "another python": """
         os.makedirs("new/deep")
         os.chdir("new/deep")
@@ -65,7 +70,7 @@ def test_a_command_that_might_write_is_not_run(guarded, guard):
         subprocess.run(["cp", "log.txt", "best.pt"], check=True)
         subprocess.run([sys.executable, "-I", "-c", "open('best.pt', 'w')"], check=True)
     """)
-    assert guard.prevented().commands == ("rm", "echo", "cp", os.path.basename(sys.executable))
+    assert guard.prevented().of_kind(COMMAND) == ("rm", "echo", "cp", os.path.basename(sys.executable))
 
 
 @pytest.mark.parametrize(
@@ -75,6 +80,8 @@ def test_a_command_that_might_write_is_not_run(guarded, guard):
         "posix.unlink('best.pt')",
         "os.unlink('last.pt', dir_fd=os.open('runs', os.O_RDONLY))",
         "os.open('last.pt', os.O_WRONLY | os.O_TRUNC, dir_fd=os.open('runs', os.O_RDONLY))",
+        "posix.fchmod(os.open('best.pt', os.O_RDONLY), 0o600)",
+        "os.setxattr(os.open('best.pt', os.O_RDONLY), 'user.seen', b'1')",
         "sqlite3.connect('file:best.pt', uri=True)",
         "os.execv('/bin/rm', ['rm', 'best.pt'])",
     ],

@@ -1,16 +1,16 @@
 """Uploads are stopped and downloads are not, as a server on loopback sees it."""
 
-# ruff: noqa: F811  (the imported fixtures)
-
 import http.server
 import importlib.util
-import os
+import textwrap
 import threading
 
 import pytest
-from test_guard import guard, run_python  # noqa: F401
+from test_guard import run_python
 
 from oomdoc.guard import native
+from oomdoc.guard.outside import Guard
+from oomdoc.guard.stopped import UPLOAD
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -40,11 +40,24 @@ def server(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def guarded(guard, server, tmp_path):
-    def run(code, allow_uploads=False):
-        variables = guard.environment(allow_uploads=allow_uploads) | server.variables
-        variables["LD_PRELOAD"] = ":".join(map(str, native.libraries()))
-        return run_python(f"URL = os.environ['URL']\n{code}", tmp_path, variables)
+def allowed():
+    return {}
+
+
+@pytest.fixture
+def guard(allowed):
+    guard = Guard(**allowed)
+    yield guard
+    guard.close(keep=False)
+
+
+@pytest.fixture(params=["native", "python"])
+def guarded(request, guard, server, tmp_path):
+    def run(code, **more):
+        variables = guard.environment() | server.variables | more
+        if request.param == "native":
+            variables["LD_PRELOAD"] = ":".join(map(str, native.libraries()))
+        return run_python(f"URL = os.environ['URL']\n{textwrap.dedent(code)}", tmp_path, variables)
 
     return run
 
@@ -75,18 +88,20 @@ def test_only_reads_arrive_and_the_script_goes_on(client, guarded, guard, server
         pytest.skip(f"needs {client}")
     guarded(CLIENTS[client] + EXCHANGE)
     assert server.requests == ["GET /data", "POST /api/models/me/net/paths-info/main"]
-    assert guard.prevented().uploads == tuple(
+    assert guard.prevented().of_kind(UPLOAD) == tuple(
         f"{what} to {server.host}" for what in ("PUT best.pt", "POST", "DELETE old.pt")
     )
 
 
+@pytest.mark.parametrize("allowed", [{"allow_uploads": True}])
 def test_allowed_uploads_arrive(guarded, guard, server):
-    guarded(CLIENTS["urllib"] + EXCHANGE, allow_uploads=True)
+    guarded(CLIENTS["urllib"] + EXCHANGE)
     assert [each.split()[0] for each in server.requests] == ["PUT", "GET", "POST", "POST", "DELETE"]
-    assert not guard.prevented().uploads
+    assert not guard.prevented().stopped
 
 
-def test_any_other_client_gets_an_error(guarded, server):
+@pytest.mark.parametrize("allowed", [{"allow_network": True}])
+def test_with_the_network_open_any_other_client_gets_an_error(guarded, server):
     output = guarded(f"""
 import socket
 with socket.create_connection({server.server_address}) as connection:
@@ -105,17 +120,6 @@ def test_another_python_is_guarded_and_keeps_its_own_sitecustomize(guarded, serv
     assert len(server.requests) == 2
 
 
-@pytest.mark.skipif(not native.libraries(), reason="the Python guard runs no such command")
-def test_a_command_that_uploads_is_not_run(guarded, guard, write, tmp_path, monkeypatch):
-    write("bin/aws", '#!/bin/sh\necho "$@"').chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
-    output = guarded("""
-assert os.system("aws s3 cp best.pt s3://bucket/") == 0
-subprocess.run(["aws", "s3", "sync", "runs", "s3://bucket/"], check=True)
-subprocess.run(["aws", "s3", "cp", "s3://bucket/data", "."], check=True)""")
-    assert (output, guard.prevented().uploads) == ("s3 cp s3://bucket/data .\n", ("aws",))
-
-
 def test_nothing_is_committed_to_the_hub(guarded, guard, server):
     pytest.importorskip("huggingface_hub")
     output = guarded("""
@@ -126,4 +130,4 @@ commit = hub.HfApi().upload_folder(folder_path=".", repo_id="me/data", repo_type
 print(commit.result().repo_url.repo_type)
 hub.delete_repo("me/net")""")
     assert output.split() == ["me/net", "dataset"] and all(each.startswith("GET") for each in server.requests)
-    assert guard.prevented().uploads == ("me/net on the Hub", "me/data on the Hub", f"DELETE to {server.host}")
+    assert guard.prevented().of_kind(UPLOAD) == ("me/net on the Hub", "me/data on the Hub", f"DELETE to {server.host}")

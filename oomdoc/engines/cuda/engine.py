@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import subprocess
 from typing import TYPE_CHECKING
 
 from oomdoc.core.cards import Card
@@ -20,6 +21,12 @@ class CudaEngine(Engine):
 
     def obstacle(self) -> str | None:
         return None if _has_real_gpu() else "torch sees no GPU here."
+
+    def prepare_machine(self) -> None:
+        """After a reboot, CUDA has a setuid program load its kernel module. No guarded process can run that."""
+        if os.path.exists("/proc/driver/nvidia") and not os.path.exists("/dev/nvidia-uvm"):
+            with contextlib.suppress(OSError):
+                subprocess.run(["nvidia-modprobe", "--unified-memory", "-c", "0"], capture_output=True, check=False)
 
     def open(self, card: Card | None, index: int = 0, cap_bytes: int | None = None, is_ours: bool = True) -> "Meter":
         from oomdoc.engines.cuda.meter import CudaMeter

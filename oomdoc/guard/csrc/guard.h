@@ -1,6 +1,7 @@
-/* The write guard: a copy-on-write overlay in libc calls, inert unless OOMDOC_SHADOW names a folder.
+/* The native guard: a copy-on-write overlay in libc calls, inert unless OOMDOC_SHADOW names a folder.
+ * guard_gate.c has the calls that reach other processes; the rest is about files.
  *
- * All of its state is in that folder, so threads, forks and children share one view without a lock:
+ * All of the overlay's state is in that folder, so threads, forks and children share one view without a lock:
  *   files/<path>                    what the script wrote; it wins over the real tree
  *   origins/<path>/.oomdoc-origin   a symlink: the real path that was renamed to <path>, or "-" if deleted
  *   changed                         one mapped byte, zero until something is diverted
@@ -87,7 +88,8 @@ void guard_note_diverted(void);
 const char *guard_shadow(void);
 const char *guard_writable(void);
 bool guard_passes(const char *path);
-bool guard_leads_to_writable(const char *path);
+const char *guard_gate(void);
+bool guard_is_download(const char *path, mode_t mode);
 bool guard_is_within(const char *path, const char *folder);
 int guard_join(char *joined, const char *first, const char *second, const char *third);
 int guard_shadow_path(char *joined, const char *area, const char *path);
@@ -118,6 +120,10 @@ const char *guard_changing_descriptor(int descriptor, char *buffer);
 int guard_unlink(int folder, const char *path, int flags);
 int guard_rename(int from_folder, const char *from, int to_folder, const char *to, unsigned flags);
 int guard_link(int from_folder, const char *from, int to_folder, const char *to, int flags);
+
+/* guard_gate.c */
+int guard_ask_to_open(const char *path);
+int guard_ask_to_start(const char *program, const char *folders);
 
 /* guard_listing.c */
 int guard_read_folder(const char *actual, struct listing *listing);

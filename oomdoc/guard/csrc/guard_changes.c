@@ -1,6 +1,8 @@
 /* What each kind of change does to the script's view, with the errors that the kernel would give. */
 #include "guard.h"
 
+#include <fnmatch.h>
+
 enum { NO_REPLACE = 1 }; /* RENAME_NOREPLACE */
 
 static const char *actual_or_errno(int error, const struct place *place, char *buffer) {
@@ -31,6 +33,12 @@ static int prepare_entry(struct place *place) {
   return error ? error : guard_make_room(place);
 }
 
+/* What is written to a FIFO, a disk or a serial port (ttyS0, ttyUSB0) arrives somewhere, and cannot be diverted. */
+static bool is_channel(const struct place *place) {
+  bool is_serial_port = !fnmatch("/dev/tty[A-Z]*", place->path, 0);
+  return S_ISFIFO(place->mode) || S_ISBLK(place->mode) || is_serial_port;
+}
+
 static int prepare_open(struct place *place, int flags) {
   if ((flags & O_TMPFILE) == O_TMPFILE) {
     if (!S_ISDIR(place->mode)) return place->mode ? -ENOTDIR : -ENOENT;
@@ -39,7 +47,8 @@ static int prepare_open(struct place *place, int flags) {
   if (!place->mode) return !(flags & O_CREAT) ? -ENOENT : place->wants_folder ? -EISDIR : prepare_entry(place);
   if ((flags & O_CREAT) && (flags & O_EXCL)) return -EEXIST;
   bool writes = (flags & O_ACCMODE) != O_RDONLY || (flags & O_TRUNC);
-  if (!writes || place->passes || place->in_shadow || !S_ISREG(place->mode)) return 0;
+  if (!writes || place->passes || place->in_shadow) return 0;
+  if (!S_ISREG(place->mode)) return is_channel(place) ? guard_ask_to_open(place->actual) : 0;
   int error = KERNEL(faccessat, AT_FDCWD, place->actual, W_OK);
   return error ? error : guard_copy_up(place, !(flags & O_TRUNC));
 }
@@ -58,16 +67,14 @@ const char *guard_opening(int folder, const char *path, int flags, char *buffer)
   return guard_reading(folder, path, flags & O_NOFOLLOW ? AT_SYMLINK_NOFOLLOW : 0, buffer);
 }
 
-/* Where to make a new folder, link or FIFO. */
+/* Where to make a new folder, link, FIFO or socket. */
 const char *guard_creating(int folder, const char *path, bool is_folder, char *buffer) {
   if (!guard_active()) return guard_reading(folder, path, 0, buffer);
   struct place place;
   int error = guard_find(folder, path, 0, &place);
   if (!error && place.mode) error = -EEXIST;
   if (!error && place.wants_folder && !is_folder) error = -ENOENT;
-  /* A cache that does not exist yet needs real folders above it. */
-  bool holds_cache = !error && is_folder && !place.rerouted && guard_leads_to_writable(place.path);
-  return actual_or_errno(error || holds_cache ? error : prepare_entry(&place), &place, buffer);
+  return actual_or_errno(error ? error : prepare_entry(&place), &place, buffer);
 }
 
 /* A stand-in takes the changes of mode, owner or time that have no copy to go to. */
@@ -119,8 +126,7 @@ int guard_unlink(int folder, const char *path, int flags) {
   if (!(flags & AT_REMOVEDIR) && S_ISDIR(place.mode)) return -EISDIR;
   if ((flags & AT_REMOVEDIR) && !S_ISDIR(place.mode)) return -ENOTDIR;
   if (place.ends_in_dots) return -EINVAL;
-  /* bind() makes real sockets, so their owner must be able to remove them. */
-  if (place.passes || (S_ISSOCK(place.mode) && !place.rerouted)) return KERNEL(unlinkat, AT_FDCWD, place.actual, flags);
+  if (place.passes) return KERNEL(unlinkat, AT_FDCWD, place.actual, flags);
   if ((error = check_parent_writable(&place)) || (S_ISDIR(place.mode) && (error = check_empty(&place)))) return error;
   return guard_erase(&place);
 }

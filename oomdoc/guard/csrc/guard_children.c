@@ -4,7 +4,7 @@
 
 #include <spawn.h>
 
-enum { VARIABLES = 3 };
+enum { VARIABLES = 4 };
 
 static const char *library = "";
 
@@ -35,8 +35,9 @@ static bool would_escape(char *const *environment) {
 
 static size_t text_bytes(char *const *environment) {
   const char *preloaded = guard_variable(environment, "LD_PRELOAD");
-  size_t names = sizeof "OOMDOC_SHADOW= OOMDOC_WRITABLE= LD_PRELOAD=:";
-  return names + strlen(guard_shadow()) + strlen(guard_writable()) + strlen(library) + strlen(preloaded ?: "");
+  size_t names = sizeof "OOMDOC_SHADOW= OOMDOC_WRITABLE= OOMDOC_GATE= LD_PRELOAD=:";
+  size_t settings = strlen(guard_shadow()) + strlen(guard_writable()) + strlen(guard_gate());
+  return names + settings + strlen(library) + strlen(preloaded ?: "");
 }
 
 /* Fills `entries` with the guard's variables that `environment` lacks, and returns how many. */
@@ -45,6 +46,7 @@ static size_t missing_variables(char *const *environment, char **entries, char *
   if (lacks_shadow(environment)) {
     text = stpcpy(stpcpy(entries[count++] = text, "OOMDOC_SHADOW="), guard_shadow()) + 1;
     text = stpcpy(stpcpy(entries[count++] = text, "OOMDOC_WRITABLE="), guard_writable()) + 1;
+    text = stpcpy(stpcpy(entries[count++] = text, "OOMDOC_GATE="), guard_gate()) + 1;
   }
   if (lacks_library(environment)) {
     const char *others = guard_variable(environment, "LD_PRELOAD");
@@ -66,12 +68,21 @@ static char *const *with_guard(char *const *environment, char **entries, char *t
   return entries;
 }
 
-/* Evaluates `call` with the guard in `environment`, and `path` replaced unless PATH is to be searched for it. */
+/* The program to start in place of `path`, or NULL with errno set. A name that PATH is to be searched for stays. */
+static const char *program_for(const char *path, bool searches, char *buffer) {
+  searches = searches && !strchr(path, '/');
+  if (!searches && !(path = guard_reading(AT_FDCWD, path, 0, buffer))) return NULL;
+  if (!searches && KERNEL(faccessat, AT_FDCWD, path, X_OK)) return path; /* it will fail by itself */
+  const char *folders = searches ? guard_variable(environ, "PATH") ?: "/bin:/usr/bin" : "";
+  return with_errno(guard_ask_to_start(path, folders)) ? NULL : path;
+}
+
+/* Evaluates `call` with the guard in `environment`, and `path` replaced by the program to start. */
 #define STARTING(searches, call, failure)                                                                              \
   ({                                                                                                                   \
     char buffer[PATH_MAX], text[text_bytes(environment)], *entries[count_of(environment) + VARIABLES + 1];             \
     environment = with_guard(environment, entries, text);                                                              \
-    if (!(searches) || strchr(path, '/')) path = guard_reading(AT_FDCWD, path, 0, buffer);                             \
+    path = program_for(path, searches, buffer);                                                                        \
     path ? (call) : (failure);                                                                                         \
   })
 

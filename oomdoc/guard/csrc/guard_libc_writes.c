@@ -136,3 +136,20 @@ int remove(const char *path) {
   int error = guard_unlink(AT_FDCWD, path, 0);
   return error == -EISDIR ? rmdir(path) : with_errno(error);
 }
+
+/* Shared memory is a file in /dev/shm, which libc would open past the guard. */
+static int shared_memory_path(const char *name, char *path) {
+  name += strspn(name, "/");
+  return !name[0] || strchr(name, '/') ? -EINVAL : guard_join(path, "/dev/shm/", name, "");
+}
+
+int shm_open(const char *name, int flags, mode_t mode) {
+  char path[PATH_MAX];
+  int error = shared_memory_path(name, path);
+  return error ? with_errno(error) : open_for(NULL, AT_FDCWD, path, flags | O_NOFOLLOW | O_CLOEXEC, mode);
+}
+
+int shm_unlink(const char *name) {
+  char path[PATH_MAX];
+  return with_errno(shared_memory_path(name, path) ?: guard_unlink(AT_FDCWD, path, 0));
+}

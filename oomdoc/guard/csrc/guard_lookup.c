@@ -52,20 +52,14 @@ static int apply_origin(struct place *place) {
   return 0;
 }
 
-/* Bytecode of installed packages is a pure cache, and without it every run would compile torch again. */
-static bool is_library_bytecode(const struct place *parent, const char *name) {
-  return !strcmp(name, "__pycache__") && strstr(parent->path, "/lib/python3") && !strcmp(parent->path, parent->actual);
-}
-
 /* Moves `place` from a folder to its entry `name`. */
 int guard_descend(struct place *place, const char *name) {
   if (strlen(name) > NAME_MAX) return -ENAMETOOLONG;
-  bool is_cache = is_library_bytecode(place, name);
   int error = guard_join(place->path, place->path, "/", name);
   if (!error && place->in_source) error = guard_join(place->source, place->source, "/", name);
   if (error) return error;
 
-  place->passes = place->passes || is_cache || guard_passes(place->path);
+  place->passes = place->passes || guard_passes(place->path);
   if (place->passes) {
     strcpy(place->source, place->path);
     place->in_source = true;
@@ -186,6 +180,7 @@ int guard_find(int folder, const char *path, int lookup, struct place *place) {
   note_spelling(path, place);
   int symlinks = 0;
   while ((result = walk(pending, lookup, place, &symlinks)) == START_OVER) continue;
+  if (!result && !place->rerouted && guard_is_download(place->path, place->mode)) place->passes = true;
   if (!result && place->wants_folder && place->mode && !S_ISDIR(place->mode)) return -ENOTDIR;
   return result;
 }

@@ -1,6 +1,7 @@
 /* The guard's settings, read once from the environment, and small helpers for paths. */
 #include "guard.h"
 
+#include <ctype.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <time.h>
@@ -8,6 +9,8 @@
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static char shadow[PATH_MAX];
 static char writable[8 * PATH_MAX];
+static char gate[PATH_MAX];
+static __thread const char *download_caches;
 static char assume_diverted = 1;
 static volatile char *diverted = &assume_diverted;
 
@@ -23,7 +26,8 @@ static void share_diverted_flag(void) {
   if (guard_shadow_path(path, "/changed", "")) return;
   long file = KERNEL(openat, AT_FDCWD, path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
   if (file < 0) return;
-  if (!KERNEL(ftruncate, file, 1)) {
+  /* With its space reserved: a write to a sparse page of a full disk would kill the process with SIGBUS. */
+  if (!posix_fallocate(file, 0, 1)) {
     long address = KERNEL(mmap, NULL, 1, PROT_READ | PROT_WRITE, MAP_SHARED, file);
     if (address > 0) diverted = (char *)address;
   }
@@ -36,6 +40,7 @@ static void read_settings(void) {
   if (!folder || folder[0] != '/' || guard_join(shadow, folder, "", "")) return;
   for (size_t end = strlen(shadow); end > 1 && shadow[end - 1] == '/'; end--) shadow[end - 1] = 0;
   if (prefixes && strlen(prefixes) < sizeof writable) strcpy(writable, prefixes);
+  guard_join(gate, guard_variable(environ, "OOMDOC_GATE") ?: "", "", "");
   share_diverted_flag();
 }
 
@@ -50,7 +55,7 @@ __attribute__((constructor)) static void start_before_the_environment_changes(vo
 /* For a fork that is to have a shadow of its own: call it after changing the variables. */
 void oomdoc_guard_restart(void) {
   guard_active();
-  shadow[0] = writable[0] = 0, diverted = &assume_diverted;
+  shadow[0] = writable[0] = gate[0] = 0, diverted = &assume_diverted;
   read_settings();
 }
 
@@ -58,6 +63,7 @@ bool guard_has_diverted(void) { return guard_active() && *diverted; }
 void guard_note_diverted(void) { *diverted = 1; }
 const char *guard_shadow(void) { return shadow; }
 const char *guard_writable(void) { return writable; }
+const char *guard_gate(void) { return gate; }
 
 static bool starts_with_folder(const char *path, const char *folder, size_t length) {
   return !strncmp(path, folder, length) && (path[length] == '/' || !path[length]);
@@ -65,7 +71,7 @@ static bool starts_with_folder(const char *path, const char *folder, size_t leng
 
 bool guard_is_within(const char *path, const char *folder) { return starts_with_folder(path, folder, strlen(folder)); }
 
-/* Steps through the absolute prefixes in OOMDOC_WRITABLE. */
+/* Steps through the absolute paths in a list like OOMDOC_WRITABLE. */
 static const char *next_prefix(const char **rest, size_t *length) {
   while (**rest) {
     const char *prefix = *rest, *end = strchrnul(prefix, ':');
@@ -87,14 +93,22 @@ bool guard_passes(const char *path) {
   size_t length;
   for (const char *rest = writable, *prefix; (prefix = next_prefix(&rest, &length));)
     if (matches_prefix(path, prefix, length)) return true;
-  return guard_is_within(path, "/dev") || guard_is_within(path, "/proc") || guard_is_within(path, "/sys") ||
-         guard_is_within(path, shadow);
+  bool is_of_a_process = !strncmp(path, "/proc/", strlen("/proc/")) && isdigit(path[strlen("/proc/")]);
+  return is_of_a_process || guard_is_within(path, shadow);
 }
 
-bool guard_leads_to_writable(const char *path) {
+/* Lets this thread really write to a list of caches, until it is called with NULL. The caller keeps the text. */
+void oomdoc_guard_download_into(const char *caches) { download_caches = caches; }
+
+/* A finished file under refs/ says which commit of a model to load, and the user's own jobs rely on it. */
+static bool is_hub_ref(const char *path_in_cache, mode_t mode) {
+  return S_ISREG(mode) && strstr(path_in_cache, "/refs/") && strcmp(strrchr(path_in_cache, '.') ?: "", ".tmp");
+}
+
+bool guard_is_download(const char *path, mode_t mode) {
   size_t length;
-  for (const char *rest = writable, *prefix; (prefix = next_prefix(&rest, &length));)
-    if (strlen(path) < length && guard_is_within(prefix, path)) return true;
+  for (const char *rest = download_caches ?: "", *cache; (cache = next_prefix(&rest, &length));)
+    if (starts_with_folder(path, cache, length)) return !is_hub_ref(path + length, mode);
   return false;
 }
 

@@ -1,0 +1,193 @@
+"""oomdoc's side of the guard: the folders, variables and gate of one guarded run, and what it was kept from doing."""
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+from oomdoc.core import scratch
+from oomdoc.core.compiling import prepended
+from oomdoc.core.errors import MeasureError
+from oomdoc.core.units import MIB
+from oomdoc.guard import trackers
+from oomdoc.guard.bytecode import keep_libraries_bytecode
+from oomdoc.guard.caches import download_caches, is_hub_ref
+from oomdoc.guard.family import Family
+from oomdoc.guard.rules import Rules
+from oomdoc.guard.shadow import Shadow
+from oomdoc.guard.stopped import Prevented
+
+_STARTUP = Path(__file__).with_name("startup")
+# A Unix socket's path holds 108 bytes, and multiprocessing or Ray add up to about 70 to TMPDIR.
+_LONGEST_SCRATCH_PARENT = 16
+_FULL_DISK_BYTES = MIB  # free: a write that failed may have left a few blocks
+
+# Shared memory that holds nothing of the user's: torch's loader workers', the driver's, NCCL's and OpenMP's.
+_SHARED_MEMORY = ("/dev/shm/torch_*", "/dev/shm/cuda*", "/dev/shm/nccl*", "/dev/shm/__KMP_*")
+
+# Compilers cache timings and kernels chosen for the device, which would mislead a later real run.
+_PRIVATE_CACHES = {
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TORCH_EXTENSIONS_DIR": "extensions",
+    "PYTORCH_KERNEL_CACHE_PATH": "kernels",
+    "CUDA_CACHE_PATH": "cuda",
+    # These two are quick to fill again.
+    "HF_MODULES_CACHE": "modules",
+    "HF_XET_CACHE": "xet",
+}
+_REMOTE_CACHES_OFF = {
+    "TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE": "0",
+    "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE": "0",
+    "TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE": "0",
+}
+# The Hub's faster clients are native code. Without them it downloads from Python, where the guard can tell a read.
+_PLAIN_DOWNLOADS = {"HF_HUB_DISABLE_XET": "1", "HF_HUB_ENABLE_HF_TRANSFER": "0"}
+
+
+class Guard:
+    """Keeps one run from harming anything: a worker with its trials, or a simulated script.
+
+    `Launch` makes it, and starts the run's first process with its `environment()`. Each trial lies between
+    `start_trial` and `end_trial`. `prevented()` may be asked at any time, and `close` ends whatever still runs.
+    What the run writes goes to `folder`, which mirrors the file system from its root.
+    """
+
+    def __init__(self, allow_network: bool = False, allow_uploads: bool = False) -> None:
+        self._allows_network, self._allows_uploads = allow_network or allow_uploads, allow_uploads
+        self._project, self._lock = Path.cwd(), threading.Lock()
+        self._changes: dict[str, int] = {}
+        self._stopped: dict[tuple[str, str], None] = {}
+        self._caches: list[str] = []
+        self.full_folder: Path | None = None  # the temporary one, if its disk was full when a trial ended
+        parents = _temporary_folders()
+        short = [parent for parent in parents if len(os.fsencode(parent)) <= _LONGEST_SCRATCH_PARENT]
+        self._shadow = Shadow(scratch.make_folder("virtual-", parents[0]))
+        self._scratch = scratch.make_folder("", (short or parents)[0])
+        self.folder = self._shadow.files
+        self._gate_path = self._scratch / ".gate"
+        self._family = Family(str(self._gate_path))
+        self._gate = contextlib.ExitStack()
+        try:
+            self.folder.mkdir()
+            self._open_gate()
+        except OSError as error:
+            self.close(keep=False)
+            raise MeasureError(f"Cannot set up the guard: {error}. Set TMPDIR to a short path with room.") from None
+
+    def environment(self, also_writable: Sequence[Path] = ()) -> dict[str, str]:
+        """The variables to add to the environment of a process, apart from the library to preload."""
+        self._caches = list(download_caches())
+        writable = [*map(os.path.realpath, (self._scratch, *also_writable)), _mps_folder(), *_SHARED_MEMORY]
+        return {
+            "OOMDOC_SHADOW": str(self._shadow.folder),
+            "OOMDOC_WRITABLE": _path_list(writable),
+            "OOMDOC_CACHES": _path_list(self._caches),
+            "OOMDOC_GATE": str(self._gate_path),
+            "OOMDOC_FIRST_PID": "",  # which that process fills in
+            "OOMDOC_ALLOW_NETWORK": str(int(self._allows_network)),
+            "OOMDOC_ALLOW_UPLOADS": str(int(self._allows_uploads)),
+            "PYTHONPATH": prepended("PYTHONPATH", _STARTUP),
+            "TMPDIR": str(self._scratch),
+            **{name: str(self._scratch / folder) for name, folder in _PRIVATE_CACHES.items()},
+            **_REMOTE_CACHES_OFF,
+            **({} if self._allows_uploads else _PLAIN_DOWNLOADS),
+            **trackers.variables(self._scratch),
+        }
+
+    def start_trial(self, number: int) -> None:
+        """Make the shadow and the TMPDIR that `inside.enter_trial` moves to, so that no trial resumes from another."""
+        shadow, temporary = self._shadow.of_trial(number), self._scratch / str(number)
+        try:
+            for folder in (shadow.folder, shadow.files, temporary):
+                folder.mkdir()
+            shadow.inherit(self._shadow)
+        except OSError as error:
+            raise MeasureError(f"Cannot make a trial's folder: {error}. Set TMPDIR to one with free space.") from None
+        with contextlib.suppress(OSError):  # Windows may refuse a symlink, but nothing is loaded before a trial there
+            for made_while_loading in self._scratch.glob("[!0-9]*"):
+                (temporary / made_while_loading.name).symlink_to(made_while_loading)
+
+    def end_trial(self, number: int, workers: Collection[int] = ()) -> None:
+        """Kill the processes that it left behind, other than a worker that ran it itself, and remove its folders."""
+        self._family.end(number, spared=workers)
+        shadow = self._shadow.of_trial(number)
+        self._read(shadow)
+        keep_libraries_bytecode(shadow)
+        scratch.remove(shadow.folder)
+        scratch.remove(self._scratch / str(number))
+
+    def prevented(self) -> Prevented:
+        self._read(self._shadow)
+        with self._lock:
+            files = sorted(self._changes, key=lambda path: (not Path(path).is_relative_to(self._project), path))
+            return Prevented(tuple(files), sum(self._changes.values()), tuple(self._stopped))
+
+    def diverted(self) -> tuple[str, ...]:
+        return self.prevented().files
+
+    def explain_failure(self) -> list[str]:
+        """What to tell the user of a job that failed, if the guard or its disk may be why."""
+        notes = self.prevented().stopped_notes(has_failed=True)
+        if self.full_folder:
+            notes.append(
+                f"{self.full_folder} is full, and all that a trial or a simulated run writes goes there. "
+                "Free some space, or set TMPDIR to a folder with room."
+            )
+        return notes
+
+    def close(self, keep: bool) -> None:
+        """End the run and remove its folders, except for the diverted files if there are some and `keep` is set."""
+        self._family.end()
+        self._gate.close()
+        scratch.remove(self._scratch)
+        keep_libraries_bytecode(self._shadow)
+        if self.diverted() and keep:  # in this order: reading the shadow keeps its list of files for later
+            scratch.keep(self._shadow.folder)
+        else:
+            scratch.remove(self._shadow.folder)
+
+    def _open_gate(self) -> None:
+        if sys.platform == "linux":
+            from oomdoc.guard.gate import Gate
+
+            own_folders = [str(self._shadow.folder), str(self._scratch), _mps_folder()]
+            rules = Rules(self._family, own_folders, self._allows_network, self._note)
+            self._gate.callback(Gate(self._gate_path, rules).close)
+
+    def _note(self, kind: str, what: str) -> None:
+        with self._lock:
+            self._stopped[kind, what] = None
+
+    def _read(self, shadow: Shadow) -> None:
+        for folder in (self._shadow.folder.parent, self._scratch.parent):
+            with contextlib.suppress(OSError):
+                if shutil.disk_usage(folder).free < _FULL_DISK_BYTES:
+                    self.full_folder = folder
+        for kind, what in shadow.stopped():
+            self._note(kind, what)
+        for path, size in shadow.changes().items():
+            if not any(is_hub_ref(path, cache) for cache in self._caches):  # the library's doing, not the job's
+                with self._lock:
+                    self._changes[path] = max(size, self._changes.get(path, 0))
+
+
+def _mps_folder() -> str:
+    """Where the driver meets NVIDIA's Multi-Process Service, on a card that is shared through it."""
+    return os.path.realpath(os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps")
+
+
+def _path_list(paths: Iterable[str]) -> str:
+    """Without any path that holds a colon: its first half would open some other folder to writes."""
+    return os.pathsep.join(path for path in paths if os.pathsep not in path)
+
+
+def _temporary_folders() -> list[Path]:
+    """Best first. One inside the project comes last, since a script may search it for a checkpoint."""
+    usual = [Path(name).resolve() for name in ("/tmp", "/var/tmp") if os.access(name, os.W_OK)]
+    folders = [Path(tempfile.gettempdir()).resolve(), *usual]
+    return sorted(folders, key=lambda folder: folder.is_relative_to(Path.cwd()))

@@ -1,0 +1,52 @@
+"""The kinds of thing that the guard keeps a job from doing, and how a report tells of them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from oomdoc.core.units import first_few, format_bytes
+
+CONNECTION = "connection"  # to a server or daemon
+UPLOAD = "upload"  # an HTTP write from Python
+CONTROL = "control"  # of another process or of the machine
+COMMAND = "command"  # where there is no native guard
+READ_ONLY_PROGRAM, UNSAFE_PROGRAM = "read-only program", "unsafe program"  # which bypass libc
+
+_SENTENCES = {
+    CONNECTION: "Connections outside the run were stopped ({}). --allow-network lets them through.",
+    UPLOAD: "Uploads were stopped ({}). --allow-uploads lets them through.",
+    CONTROL: "Other processes and the machine were left alone. Stopped: {}.",
+    COMMAND: "Commands that oomdoc cannot guard on this machine were not run: {}.",
+    READ_ONLY_PROGRAM: "Static or Go programs ran with your files read-only, and could write only to TMPDIR: {}.",
+    UNSAFE_PROGRAM: (
+        "Static or Go programs were not run, since this Linux has no Landlock to keep them from your files: {}. "
+        "Use a build that is linked to libc, such as your distribution's."
+    ),
+}
+_NAMED_IN_A_NOTE = 4
+
+
+@dataclass(frozen=True)
+class Prevented:
+    """What would have happened without the guard."""
+
+    files: tuple[str, ...] = ()  # written, renamed or deleted; the project's come first
+    written_bytes: int = 0
+    stopped: tuple[tuple[str, str], ...] = ()  # each with its kind
+
+    def of_kind(self, kind: str) -> tuple[str, ...]:
+        return tuple(what for its_kind, what in self.stopped if its_kind == kind)
+
+    def notes(self) -> list[str]:
+        """For a report on trials, whose output is not kept."""
+        names = first_few([Path(path).name for path in self.files])
+        size = f"; {format_bytes(self.written_bytes)}" if self.written_bytes else ""
+        discarded = f"Your files are untouched: what the code wrote or deleted was discarded ({names}{size})."
+        return [discarded, *self.stopped_notes()] if self.files else self.stopped_notes()
+
+    def stopped_notes(self, has_failed: bool = False) -> list[str]:
+        """For a job that `has_failed`, they start by saying that the guard may be why."""
+        kinds = [kind for kind in _SENTENCES if self.of_kind(kind)]
+        notes = [_SENTENCES[kind].format(first_few(self.of_kind(kind), _NAMED_IN_A_NOTE)) for kind in kinds]
+        if notes and has_failed:
+            notes[0] = f"oomdoc's guard may be why it failed. {notes[0]}"
+        return notes
