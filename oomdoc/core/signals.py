@@ -1,9 +1,15 @@
-"""The signals that ask a program to stop."""
+"""The signals that ask a program to stop, and the others that a script may handle."""
 
 import contextlib
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+_NOT_PASSED_ON = (
+    "SIGKILL SIGSTOP"  # nobody can handle them
+    " SIGABRT SIGBUS SIGFPE SIGILL SIGSEGV SIGSYS SIGTRAP SIGCHLD SIGPIPE SIGXFSZ"  # they are about this very process
+    " SIGTSTP SIGTTIN SIGTTOU SIGCONT SIGWINCH"  # the terminal sends them to the script itself
+)
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -12,9 +18,17 @@ def stop_signals() -> list[signal.Signals]:
     return [signal.SIGTERM, signal.SIGHUP] if heeds_hang_up else [signal.SIGTERM]
 
 
+def scripts_signals() -> list[int]:
+    """All that oomdoc passes on to a script, such as the SIGUSR1 that SLURM sends before a requeue."""
+    kept = {getattr(signal, name, None) for name in _NOT_PASSED_ON.split()}
+    others = signal.valid_signals() - kept if hasattr(signal, "pthread_sigmask") else set()
+    heeded = (number for number in others if signal.getsignal(number) is not signal.SIG_IGN)
+    return sorted({signal.SIGINT, *stop_signals(), *heeded})
+
+
 @contextlib.contextmanager
-def handled(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    previous = {number: signal.signal(number, handler) for number in (signal.SIGINT, *stop_signals())}
+def handled(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:
@@ -24,9 +38,9 @@ def handled(handler: Callable[[int, Any], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def held_back() -> Iterator[None]:
-    """They wait until the end of the block, and in a process that is started in it until `let_through`."""
+    """The script's signals wait until the end of the block, and in a process started in it until `let_through`."""
     if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, *stop_signals()])
+        signal.pthread_sigmask(signal.SIG_BLOCK, scripts_signals())
     try:
         yield
     finally:
@@ -35,4 +49,4 @@ def held_back() -> Iterator[None]:
 
 def let_through() -> None:
     if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, scripts_signals())

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from oomdoc.measure.coasting import Coasting
     from oomdoc.watching.session import Session
 
-_SAME_SIGNAL_SECONDS = 1.0  # the terminal sends Ctrl-C to us and to oomdoc, which passes it on as well
+_SAME_SIGNAL_SECONDS = 1.0  # one that is sent to each process by name also comes through oomdoc
 _STEP_SECONDS = 3.0  # how long a last call waits for the end of a step
 
 

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,12 @@ import psutil
 from oomdoc.core import signals
 from oomdoc.core.units import MIB
 from oomdoc.runners.processes import kill_tree, signal_name
+from oomdoc.watching.bystander import Bystander
 
 GRACE_SECONDS = 20  # between a signal and killing a script that ignores it
 REPORT_SECONDS = 20  # and then for its record
 _INSISTENT_SIGNALS = 3
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.1
 
 
 class Supervisor:
@@ -26,44 +28,61 @@ class Supervisor:
 
     def __init__(self, last_call: Path, record: Path, should_stop: Callable[[], bool]) -> None:
         self._last_call, self._record, self._should_stop = last_call, record, should_stop
-        self._signals: list[int] = []
+        self._stop_requests: list[int] = []
+        self._to_pass_on: deque[tuple[int, float]] = deque()  # each signal, and when it came
+        self._bystander: Bystander | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self.kill_note: str | None = None
 
     def run(self, start: "Callable[[], subprocess.Popen[bytes]]") -> int:
-        with signals.handled(self._pass_on):
+        with signals.handled(signals.scripts_signals(), self._on_signal), contextlib.ExitStack() as cleanup:
             with signals.held_back():  # the script inherits that, until it has its handlers
+                if os.name == "posix":
+                    self._bystander = cleanup.enter_context(contextlib.closing(Bystander()))
                 process = self._process = start()
-            self._wait(lambda: bool(self._signals) or self._should_stop())
-            if process.poll() is None and not self._signals:
-                self._pass_on(signal.SIGTERM)
+            self._wait(lambda: bool(self._stop_requests) or self._should_stop())
+            if process.poll() is None and not self._stop_requests:
+                self._stop_requests.append(signal.SIGTERM)
+                process.send_signal(signal.SIGTERM)
             started = time.monotonic()
             self._wait_out_grace()
             if process.poll() is None:
                 self._kill(time.monotonic() - started)
             return process.wait()
 
-    def _pass_on(self, number: int, _: Any = None) -> None:
-        self._signals.append(number)
-        if self._process and (os.name == "posix" or number != signal.SIGINT):  # a Windows console has told it already
-            self._process.send_signal(number)
+    def _on_signal(self, number: int, _: Any) -> None:
+        """Any other than a request to stop is the script's own business, and it may take as long as it likes."""
+        if number in (signal.SIGINT, *signals.stop_signals()):
+            self._stop_requests.append(number)
+        self._to_pass_on.append((number, time.time()))
+
+    def _pass_signals_on(self) -> None:
+        assert self._process
+        while self._to_pass_on:
+            number, got_at = self._to_pass_on.popleft()
+            if self._bystander:
+                has_had_it = self._bystander.also_got(number, got_at) and _shares_our_group(self._process.pid)
+            else:
+                has_had_it = number == signal.SIGINT  # from a Windows console
+            if not has_had_it:
+                self._process.send_signal(number)
 
     def _wait_out_grace(self) -> None:
         """It starts again while the script is writing in bulk, since that may be its last checkpoint."""
         while True:
             written_bytes = self._written_bytes()
-            self._wait(lambda: len(self._signals) >= _INSISTENT_SIGNALS, GRACE_SECONDS)
-            if len(self._signals) >= _INSISTENT_SIGNALS or self._written_bytes() - written_bytes < 16 * MIB:
+            self._wait(lambda: len(self._stop_requests) >= _INSISTENT_SIGNALS, GRACE_SECONDS)
+            if len(self._stop_requests) >= _INSISTENT_SIGNALS or self._written_bytes() - written_bytes < 16 * MIB:
                 return
 
     def _kill(self, waited_seconds: float) -> None:
         assert self._process
-        signal_count = len(self._signals)
+        signal_count = len(self._stop_requests)
         with contextlib.suppress(OSError):
             self._last_call.touch()
-            self._wait(lambda: self._record.exists() or len(self._signals) > signal_count, REPORT_SECONDS)
+            self._wait(lambda: self._record.exists() or len(self._stop_requests) > signal_count, REPORT_SECONDS)
         if self._process.poll() is None:
-            name = signal_name(self._signals[0])
+            name = signal_name(self._stop_requests[0])
             self.kill_note = f"The script was still running {waited_seconds:.0f} s after {name}, so oomdoc killed it."
             kill_tree(self._process)
 
@@ -71,6 +90,7 @@ class Supervisor:
         assert self._process
         deadline = time.monotonic() + seconds
         while self._process.poll() is None and not is_done() and time.monotonic() < deadline:
+            self._pass_signals_on()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(_POLL_SECONDS)
 
@@ -81,3 +101,9 @@ class Supervisor:
         except (psutil.Error, AttributeError):  # macOS does not count them
             return 0
         return int(getattr(counters, "write_chars", counters.write_bytes))
+
+
+def _shares_our_group(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return os.getpgid(pid) == os.getpgrp()
+    return False

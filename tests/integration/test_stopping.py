@@ -8,6 +8,7 @@ import sys
 
 import psutil
 import pytest
+from devices import as_real_gpu
 
 from oomdoc.core import scratch
 
@@ -41,9 +42,28 @@ SAVING_SLOWLY = """
     print("ready", flush=True)
     time.sleep(200)
 """
+CHECKPOINTING = """
+    import signal, sys, time
+    heard = []
+    def save(number, _):
+        heard.append(number)
+        time.sleep(1.5)  # longer than the grace that a request to stop gets here
+        open("checkpoint", "a").write(f"{number} ")
+    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGRTMIN + 1):
+        signal.signal(number, save)
+    print("ready", flush=True)
+    while len(heard) < 3:
+        count = len(heard)
+        if heard:
+            print("saved", flush=True)
+        while len(heard) == count:
+            time.sleep(0.01)
+    time.sleep(1)
+"""
 WITH_A_WORKER = """
     import os, time
     open("best.pt", "w").close()
+    os.system("setsid sleep 200 &")
     if not os.fork():
         print("ready", flush=True)
     time.sleep(200)
@@ -52,14 +72,15 @@ WITH_A_WORKER = """
 
 @pytest.fixture
 def start(write, tmp_path):
-    def start_run(script, report_seconds=60):
+    def start_run(script, report_seconds=60, is_real=False):
         write("project/train.py", script)
         (tmp_path / "tmp").mkdir(exist_ok=True)
-        command = ["run", "--gpu", "T4", "--json", "out.json", "train.py"]
+        command = ["run", *([] if is_real else ["--gpu", "T4"]), "--json", "out.json", "train.py"]
         process = subprocess.Popen(
             [sys.executable, "-c", WITH_SHORT_GRACE, str(report_seconds), *command],
             cwd=tmp_path / "project",
-            env=os.environ | {"TMPDIR": str(tmp_path / "tmp")},
+            env=os.environ | {"TMPDIR": str(tmp_path / "tmp")} | (as_real_gpu() if is_real else {}),
+            start_new_session=True,
             stdout=subprocess.PIPE,
             preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
         )
@@ -91,6 +112,19 @@ def test_a_script_is_not_killed_while_it_saves(start):
 
 
 @pytest.mark.virtual
+def test_a_real_script_gets_each_signal_once_and_finishes_its_checkpoint(start, tmp_path):
+    process, _ = start(CHECKPOINTING, report_seconds=0, is_real=True)
+    process.send_signal(signal.SIGUSR1)
+    assert process.stdout.readline() == b"saved\n"
+    os.killpg(process.pid, signal.SIGUSR2)  # as SLURM and a terminal do
+    assert process.stdout.readline() == b"saved\n"
+    process.send_signal(signal.SIGRTMIN + 1)
+    assert process.wait(100) == 0
+    saved = (tmp_path / "project/checkpoint").read_text().split()
+    assert list(map(int, saved)) == [signal.SIGUSR1, signal.SIGUSR2, signal.SIGRTMIN + 1]
+
+
+@pytest.mark.virtual
 def test_a_hang_up_ends_the_run_in_good_order(start, tmp_path):
     process, _ = start("import time\nprint('ready', flush=True)\ntime.sleep(200)")
     process.send_signal(signal.SIGHUP)
@@ -103,7 +137,7 @@ def test_killing_oomdoc_ends_the_script_and_its_workers_and_the_next_run_sweeps(
     process, family = start(WITH_A_WORKER)
     process.kill()
     process.communicate(timeout=100)  # which waits for all that hold its output
-    assert len(family) == 2 and leftovers(tmp_path / "tmp") == ["run", "virtual"]
+    assert len(family) == 3 and leftovers(tmp_path / "tmp") == ["run", "virtual"]
     start("print('ready')")[0].communicate()
     assert not leftovers(tmp_path / "tmp")
 
