@@ -19,6 +19,7 @@ UNUSABLE = "unusable"  # from a survey: torch cannot use the card
 class RealCard:
     card: Card
     other_processes: tuple[Process, ...] = ()
+    index: int = 0  # as in cuda:N. Only a survey tells it
     is_shared: bool = False  # filling it could make someone's work fail
     is_unified: bool = False  # its memory is the host's
     withheld_bytes: int = 0  # held by nobody, yet not on offer from CUDA, and so left out of the card's total

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import os
+import sys
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,9 @@ class Engine(abc.ABC):
     def environment(self) -> dict[str, str]:
         """The variables that put a new process on it."""
         return {}
+
+    def can_fork_trials(self) -> bool:
+        return sys.platform == "linux" and not os.environ.get("OOMDOC_NO_FORK")
 
     def prepare_machine(self) -> None:
         """Do what the device needs at its first use, and a guarded process may not do."""

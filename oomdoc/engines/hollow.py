@@ -1,4 +1,4 @@
-"""Skip the initialisation of large weights on the CPU, so that a simulated model never takes up host memory."""
+"""Skip the initialisation of large weights on the CPU, so that a model never takes up much host memory."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import math
 import mmap
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from oomdoc.engines.policy import make_up
 
 _MIN_ELEMENTS = 1 << 16
 _MAP_NORESERVE = 0x4000
+_RANDOM_ELEMENTS = 1_000_003  # a prime, so that rows do not repeat when they are tiled
+_WEIGHT_DEVIATION = 0.02  # transformers' default
 _RANDOM_FILLS = ("normal_", "uniform_")
 _FOLLOW_UPS = ("erfinv_", "clamp_", "mul_.Tensor", "div_.Tensor", "add_.Tensor", "fill_.Scalar", "zero_", "copy_")
 _SCALINGS = ("mul.Tensor", "div.Tensor")
@@ -28,11 +30,30 @@ _hollow: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 _making_data = False
 
 
-def install() -> None:
-    """For the life of the process: the random fills, which is where the time goes."""
-    Interception(map(aten, _RANDOM_FILLS), _wrap, "CPU")
+def install() -> contextlib.ExitStack:
+    """Skip the random fills, which is where the time goes: for good, unless the result is closed."""
+    undo = contextlib.ExitStack()
+    undo.callback(Interception(map(aten, _RANDOM_FILLS), _wrap, "CPU").remove)
     for initialiser in patches.INITIALISERS_THAT_READ:  # these loop on, or decompose, their values
-        initialiser.wrap(_initialise_unless_large)
+        undo.enter_context(initialiser.wrap(_initialise_unless_large))
+    return undo
+
+
+def build_with_shared_values(build: Callable[[], torch.nn.Module]) -> torch.nn.Module:
+    """For a real card: a model whose large weights are views of one random tensor, the size of the largest.
+
+    Each gets memory of its own as it moves to the card.
+    """
+    with install(), building():
+        model = build()
+    weights = [each for each in model.parameters() if _is_large(each) and each.device.type == "cpu"]
+    for dtype in {each.dtype for each in weights}:
+        alike = [each for each in weights if each.dtype == dtype]
+        repeats = math.ceil(max(each.numel() for each in alike) / _RANDOM_ELEMENTS)
+        values = torch.randn(_RANDOM_ELEMENTS).mul_(_WEIGHT_DEVIATION).to(dtype).repeat(repeats)
+        for each in alike:
+            each.data = values[: each.numel()].view(each.shape)
+    return model
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ def variables(scratch: Path) -> dict[str, str]:
         "CLEARML_OFFLINE_MODE": "1",
         "DVCLIVE_TEST": "1",
         "DVC_STUDIO_OFFLINE": "true",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_MLFLOW_LOG_ARTIFACTS": "0",
         "MLFLOW_ALLOW_FILE_STORE": "true",
         "MLFLOW_TRACKING_URI": (scratch / "mlruns").as_uri(),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from oomdoc.core.cards import Card, capped, unlimited
 from oomdoc.core.errors import InternalError, MeasureError, OomdocError
 from oomdoc.core.options import Options
-from oomdoc.core.outcome import MEMORY, TIMEOUT, UNUSABLE, USAGE, Outcome, RealCard
+from oomdoc.core.outcome import CRASH, MEMORY, TIMEOUT, UNUSABLE, USAGE, Outcome, RealCard
 from oomdoc.core.plan import Plan
 from oomdoc.core.record import Device
 from oomdoc.core.units import format_bytes
@@ -20,6 +20,7 @@ from oomdoc.runners.nccl import with_nccl
 from oomdoc.runners.protocol import Subject
 from oomdoc.runners.real import RealRunner
 from oomdoc.runners.runner import Listener, Runner, measured
+from oomdoc.runners.subjects import Script
 from oomdoc.techniques.registry import check_engine
 
 
@@ -108,7 +109,7 @@ class Bench(contextlib.ExitStack):
     def measure(self, options: Options, snapshot: bool = False) -> Measurement:
         runner = self._first_to_ask(options)
         on_card = runner.run(options, detailed=True, snapshot=snapshot)
-        if on_card.kind == TIMEOUT and runner.is_real and self.simulator and not self._options.engine:
+        if on_card.kind in (TIMEOUT, CRASH) and runner.is_real and self.simulator and not self._options.engine:
             self.notes.append(f"On the real card: {on_card.message} So all these figures come from a virtual GPU.")
             self._real, runner = None, self.simulator
             on_card = runner.run(options, detailed=True, snapshot=snapshot)
@@ -180,7 +181,9 @@ class Bench(contextlib.ExitStack):
         real = RealRunner(self._client(self.choice.engine, is_heard=False), self._listener, self.choice.cap_bytes)
         if not VIRTUAL.obstacle():
             self.simulator = real.twin = Runner(self._client(VIRTUAL), self._listener)
-        survey = real.survey(self._options)
+        real.device_index = self.choice.index
+        survey = real.survey(self._options, follows_script=isinstance(self._subject, Script))
+        self.notes += survey.notes
         if survey.kind == UNUSABLE:
             self.choice = twin_of(self.choice, self._options, survey)
             check_engine(self.choice, self._options)
@@ -189,6 +192,7 @@ class Bench(contextlib.ExitStack):
         self._real, self._real_card = real, measured(survey).real_card
         assert self._real_card
         real.keep_within(self._real_card)
+        self.choice = dataclasses.replace(self.choice, index=self._real_card.index)
         self.notes += notes_on(self._real_card)
         self._use(capped(self._real_card.card, self.choice.cap_bytes))
 
@@ -199,6 +203,6 @@ class Bench(contextlib.ExitStack):
             if is_heard or not self.simulator:
                 self._listener.on_output(line)
 
-        client = WorkerClient(engine, self._subject, self._options, on_output, self.choice.index)
+        client = WorkerClient(engine, self._subject, self._options, on_output)
         self.callback(client.close)
         return client

@@ -7,7 +7,6 @@ import os
 import pickle
 import re
 import subprocess
-import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -40,7 +39,6 @@ class WorkerClient:
         subject: Subject,
         options: Options,
         on_output: Callable[[str], None],
-        device_index: int = 0,
     ) -> None:
         self.engine = engine
         self._on_output, self._output_characters = on_output, 0
@@ -56,8 +54,8 @@ class WorkerClient:
             self._launch = Launch(engine, self._scratch, options)
             assert self._launch.guard
             self._guard = self._launch.guard
-            forks = sys.platform == "linux" and not os.environ.get("OOMDOC_NO_FORK")
-            self._job = Job(engine, subject, options, str(self._scratch), forks, device_index)
+            forks = engine.can_fork_trials()
+            self._job = Job(engine, subject, options, str(self._scratch), forks)
             if forks:
                 threading.Thread(target=self._collect, args=(self._start(),), daemon=True).start()
         except BaseException:

@@ -4,18 +4,21 @@ import contextlib
 import dataclasses
 import gc
 import importlib
+import os
 import pickle
 from collections.abc import Callable
 
-import psutil
 import torch
 from torch import nn
 
 from oomdoc.core.errors import UsageError, models_fault
+from oomdoc.core.host_memory import host_memory
 from oomdoc.core.options import Options
 from oomdoc.core.outcome import FITS, MEMORY, MODEL, OUR_FAULT, USAGE, Outcome
 from oomdoc.core.record import LineUse
+from oomdoc.core.targets import split_target
 from oomdoc.core.units import format_bytes
+from oomdoc.engines import hollow
 from oomdoc.measure.breakdown import breakdown, growing_bytes
 from oomdoc.measure.failures import outcome_of_error
 from oomdoc.measure.history import History
@@ -36,6 +39,8 @@ from oomdoc.workload.target import Target, load_target
 
 MAX_STEPS = 8
 MAX_EVENTS = 2_000_000
+_CARD_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+_LIBRARIES_OF_LARGE_MODELS = ("hf", "diffusers")
 
 
 class ModelTrials:
@@ -43,6 +48,7 @@ class ModelTrials:
         self._job, self._pickled = job, pickled
         self._target: Target | None = None
         self._model: nn.Module | None = None
+        self._card_variables = {name: os.environ.get(name) for name in _CARD_VARIABLES}
 
     @property
     def is_loaded(self) -> bool:
@@ -53,7 +59,7 @@ class ModelTrials:
         _import_for_techniques(self._job.options, target, model)
         weights = [each for each in model.state_dict().values() if _has_storage(each)]
         weight_bytes = sum(each.untyped_storage().nbytes() for each in weights)
-        if not self._job.engine.is_real and weight_bytes > psutil.virtual_memory().total // 4:
+        if not self._job.engine.is_real and weight_bytes > host_memory().total_bytes // 4:
             self._model = None  # untouched though its pages are, the kernel may refuse to fork so many
 
     def forget(self) -> None:
@@ -63,10 +69,18 @@ class ModelTrials:
         pass
 
     def run(self, trial: Trial, leave: Leave | None = None) -> Outcome:
-        meter = self._job.engine.open(trial.card, self._job.device_index, trial.cap_bytes)
+        # A model runs on the card that it is judged against, whichever one its file has named.
+        for name, value in self._card_variables.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
+        meter = self._job.engine.open(trial.card, trial.device_index, trial.cap_bytes)
         for technique in in_use(trial.options):
             technique.on_device(meter)
         return with_real_card(_run_trial(trial, meter, self._load), meter)
+
+    def run_unwatched(self) -> None:
+        """A model does not pick its card."""
 
     def _load(self) -> tuple[Target, nn.Module]:
         if self._target is None or self._model is None:
@@ -74,8 +88,14 @@ class ModelTrials:
             with self._job.engine.building():
                 self._target = self._target or load_target(self._job.options, self._pickled)
                 self._check_quantization(self._target)
-                self._model = self._target.make_model()
+                self._model = self._make_model(self._target)
         return self._target, self._model
+
+    def _make_model(self, target: Target) -> nn.Module:
+        """A real card needs values. A library's model has only random ones, so its weights can all share them."""
+        if self._job.engine.is_real and split_target(self._job.options.target)[0] in _LIBRARIES_OF_LARGE_MODELS:
+            return hollow.build_with_shared_values(target.make_model)
+        return target.make_model()
 
     def _check_quantization(self, target: Target) -> None:
         engine, options = self._job.engine, self._job.options

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 import psutil
 
+from oomdoc.core.host_memory import host_memory
+
 _HOST_RESERVE_SHARE = 0.05
 _CULPRIT_SHARE = 0.2
 _POLL_SECONDS = 0.1
@@ -27,10 +29,10 @@ class HostMemoryGuard:
 
     def _watch(self) -> None:
         while not self._stopped.wait(_POLL_SECONDS):
-            memory = psutil.virtual_memory()
-            if memory.available < _HOST_RESERVE_SHARE * memory.total:
+            memory = host_memory()
+            if memory.available_bytes < _HOST_RESERVE_SHARE * memory.total_bytes:
                 with contextlib.suppress(psutil.Error):
-                    self._kill_culprit(_CULPRIT_SHARE * memory.total)
+                    self._kill_culprit(_CULPRIT_SHARE * memory.total_bytes)
 
     def _kill_culprit(self, least_bytes: float) -> None:
         roots = [psutil.Process(each.pid) for each in list(self._workers) if each.poll() is None]

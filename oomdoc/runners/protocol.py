@@ -36,6 +36,9 @@ class Trials(Protocol):
 
     def run(self, trial: "Trial", leave: Leave) -> Outcome: ...
 
+    def run_unwatched(self) -> None:
+        """Run a script as it is, so that a survey can see which card it picks. Only a script picks its own."""
+
 
 class Subject(Protocol):
     """What is tried: a model, or a whole script. It is sent to the worker, so it needs no torch until it is opened."""
@@ -54,7 +57,6 @@ class Job:
     options: Options
     scratch: str  # a folder for results
     forks: bool = True
-    device_index: int = 0
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class Trial:
     snapshot: bool = False
     survey: bool = False
     loads: bool = False  # only load the subject, for `card`
+    device_index: int = 0  # of a real card
+    follows_script: bool = False  # a survey runs the script until it picks a card, and describes that one
 
 
 def send(stream: IO[bytes], message: Any) -> None:

@@ -7,10 +7,11 @@ from typing import ClassVar
 
 from oomdoc.core.cards import unlimited
 from oomdoc.core.options import Options
-from oomdoc.core.outcome import MEMORY, UNUSABLE, Outcome, RealCard
+from oomdoc.core.outcome import CRASH, MEMORY, TIMEOUT, UNUSABLE, Outcome, RealCard
 from oomdoc.core.units import GIB
 from oomdoc.diagnose.machine import spill_failure
 from oomdoc.engines.choose import Choice, twin_of
+from oomdoc.engines.cuda import nvml
 from oomdoc.runners.client import WorkerClient
 from oomdoc.runners.nccl import with_nccl
 from oomdoc.runners.protocol import Job, Leave, Trial, Trials
@@ -22,9 +23,18 @@ _HEAVY_BYTES = GIB  # a job with less in weights and state is quick to build, so
 
 class RealRunner(Runner):
     twin: Runner | None = None
+    device_index = 0
+
+    def survey(self, options: Options, follows_script: bool) -> Outcome:
+        """Describe the card, or the one that the script picks for itself."""
+        outcome = self._ask(Trial(options, quiet=follows_script, survey=True, follows_script=follows_script))
+        if follows_script and outcome.kind in (CRASH, TIMEOUT):  # the script's own trials will tell of that
+            return self.survey(options, follows_script=False)
+        return outcome
 
     def keep_within(self, real: RealCard) -> None:
         """After the survey."""
+        self.device_index = real.index
         self.others_at_start_bytes = real.card.other_processes_bytes
         self._cap_bytes = cap_bytes_for(real, self._cap_bytes)
 
@@ -42,11 +52,20 @@ class RealRunner(Runner):
         return super()._run(trial, is_own_card)
 
     def _ask(self, trial: Trial) -> Outcome:
-        outcome = super()._ask(trial)
+        outcome = _with_names(super()._ask(dataclasses.replace(trial, device_index=self.device_index)))
         if not trial.survey and outcome.fits and outcome.real_card and outcome.real_card.spilled_bytes:
             failure = spill_failure(outcome.real_card)
             return dataclasses.replace(outcome, kind=MEMORY, message=failure.message or "", failure=failure)
         return outcome
+
+
+def _with_names(outcome: Outcome) -> Outcome:
+    """Name the other processes on the card, which a guarded one may not look into."""
+    if not outcome.real_card:
+        return outcome
+    others = outcome.real_card.other_processes
+    named = tuple(dataclasses.replace(each, name=nvml.name_of(each.pid)) if each.pid else each for each in others)
+    return dataclasses.replace(outcome, real_card=dataclasses.replace(outcome.real_card, other_processes=named))
 
 
 def cap_bytes_for(real: RealCard, asked_bytes: int | None) -> int | None:
@@ -73,9 +92,9 @@ def usable_choice(choice: Choice, options: Options) -> Choice:
 
 
 def _survey(choice: Choice, options: Options, index: int) -> Outcome:
-    client = WorkerClient(choice.engine, _CardAlone(), options, lambda _: None, index)
+    client = WorkerClient(choice.engine, _CardAlone(), options, lambda _: None)
     try:
-        return client.run(Trial(options, survey=True))
+        return client.run(Trial(options, survey=True, device_index=index))
     finally:
         client.close()
 
@@ -98,6 +117,9 @@ class _CardAlone:
 
     def prepare_for(self, trial: Trial) -> None:
         """Nor to get ready."""
+
+    def run_unwatched(self) -> None:
+        """Nor to run."""
 
     def run(self, trial: Trial, leave: Leave) -> Outcome:
         raise AssertionError("only a survey can be asked of this worker")

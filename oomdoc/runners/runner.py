@@ -59,9 +59,6 @@ class Runner:
     def make_plan(self, options: Options) -> Outcome:
         return self._ask(Trial(options, None if self.is_real else unlimited(self.card), self._cap_bytes))
 
-    def survey(self, options: Options) -> Outcome:
-        return self._ask(Trial(options, survey=True))
-
     def notes(self) -> list[str]:
         """What the report should say of how the trials went."""
         return [*filter(None, [self.disturbance]), *self.client.prevented().notes()]

@@ -30,7 +30,7 @@ from oomdoc.core.outcome import FITS, Outcome
 from oomdoc.engines.launch import python_command
 from oomdoc.guard import inside as guard
 from oomdoc.guard.seccomp import kill_unasked
-from oomdoc.runners.protocol import LOADING, NEEDS_FRESH_PROCESS, Job, Trial, receive, send
+from oomdoc.runners.protocol import LOADING, NEEDS_FRESH_PROCESS, Job, Leave, Trial, receive, send
 
 _TOUCHED_CUDA = 77  # an exit status
 _POLL_SECONDS = 0.005
@@ -220,15 +220,19 @@ class Worker:
                 for descriptor in (1, 2):
                     os.dup2(nowhere.fileno(), descriptor)
         try:
-            outcome = self._survey() if trial.survey else self._trials.run(trial, leave)
+            outcome = self._survey(trial, leave) if trial.survey else self._trials.run(trial, leave)
         except BaseException as error:
             outcome = outcome_of_error(error)
         return stamped(outcome)
 
-    def _survey(self) -> Outcome:
-        from oomdoc.engines.cuda.survey import survey
+    def _survey(self, trial: Trial, leave: Leave) -> Outcome:
+        from oomdoc.engines.cuda.survey import survey, survey_at_first_use
 
-        return survey(self._job.device_index)
+        if trial.follows_script:
+            survey_at_first_use(trial.device_index, leave)
+            with contextlib.suppress(Exception, SystemExit):  # a trial will meet the same error, and report it
+                self._trials.run_unwatched()
+        return survey(trial.device_index)
 
     def _arm(self, request: int, timeout_seconds: float) -> None:
         """Leave the stack in a file if this process crashes or hangs."""

@@ -1,11 +1,19 @@
 """The `cuda` engine on machines that differ from an idle Linux server, each played by the virtual device."""
 
+import contextlib
+import json
+import os
+import platform
+import sys
 import textwrap
+import time
 
+import psutil
 import pytest
 from devices import as_real_gpu
 
 from oomdoc.core.units import GIB, MIB
+from oomdoc.engines.choose import CUDA, VIRTUAL
 
 pytestmark = pytest.mark.virtual
 QUICK = ("--no-search", "--no-fixes")
@@ -96,6 +104,86 @@ def test_a_library_that_starts_the_driver_on_import_is_imported_after_the_fork(p
     source = "import ctypes\nctypes.CDLL('libcuda.so.1').cuInit(0)\n" + NET
     record = probe(machine("no-fork"), *QUICK, source=source)
     assert (record["engine"], record["fits"]) == ("cuda", True)
+
+
+def test_so_is_one_that_a_script_imports(oomdoc, write, tmp_path):
+    write("site-packages/geometric.py", "import ctypes\nctypes.CDLL('libcuda.so.1').cuInit(0)\n")
+    script = f"import sys\nsys.path.append('{tmp_path}/site-packages')\nimport geometric\n"
+    write("train.py", script + textwrap.dedent(TRAIN.format(gib=0)))
+    record = oomdoc("fit", *QUICK, "train.py", env=machine("no-fork"), record=True).record
+    assert (record["engine"], record["fits"], record["peak"]["engine"]) == ("cuda", True, None)
+
+
+def test_no_trial_on_the_card_is_forked_under_wsl(monkeypatch):
+    monkeypatch.delenv("OOMDOC_NO_FORK", raising=False)
+    for release, forks in (("6.8.0-45-generic", True), ("6.6.87.2-microsoft-standard-WSL2", False)):
+        monkeypatch.setattr(platform, "release", lambda release=release: release)
+        assert (CUDA.can_fork_trials(), VIRTUAL.can_fork_trials()) == (forks, True)
+
+
+# The stand-in has one size for all of its cards, so this plays the driver: card 1 is smaller, and someone is on it.
+SECOND_CARD = """
+import os, sys
+def on_setting(event, args):
+    if event == "os.putenv" and args[0] == b"CUDA_VISIBLE_DEVICES" and os.environ["OOMDOC_CARD_QUIRKS"]:
+        total_gib, other_gib = (3, 1) if args[1] == b"1" else (4, 0)
+        os.environ.update(OOMDOC_CARD_TOTAL_BYTES=str(total_gib << 30), OOMDOC_CARD_OTHER_BYTES=str(other_gib << 30))
+sys.addaudithook(on_setting)
+os.environ["CUDA_VISIBLE_DEVICES"] = "1"
+"""
+
+
+def test_a_script_is_judged_against_the_card_that_it_picks(oomdoc, write):
+    write("train.py", SECOND_CARD + textwrap.dedent(TRAIN.format(gib=2)))
+    record = oomdoc("fit", *QUICK, "train.py", env=machine(), record=True).record
+    assert (record["device"]["total_bytes"], record["device"]["other_processes_bytes"]) == (3 * GIB, GIB)
+    assert record["fits"] is False and "cuda:0 of CUDA_VISIBLE_DEVICES=1" in words(record)
+
+
+def test_also_by_its_number(oomdoc, write):
+    write("train.py", TRAIN.format(gib=1).replace('"cuda"', '"cuda:1"'))
+    cards = machine(OOMDOC_CARD_COUNT="2", CUDA_VISIBLE_DEVICES="0,1")
+    record = oomdoc("fit", *QUICK, "train.py", env=cards, record=True).record
+    assert (record["device"]["index"], record["fits"]) == (1, True) and record["peak"]["allocated_bytes"] > GIB
+
+
+def test_a_model_runs_on_the_card_that_it_is_judged_against(probe):
+    source = SECOND_CARD + "import torch\nnet = torch.nn.Linear(2**14, 2**13 + 2**10)"  # 2.25 GiB with Adam
+    record = probe(machine(), *QUICK, "--no-foreach", source=source)
+    assert (record["engine"], record["fits"], record["device"]["total_bytes"]) == ("cuda", True, 4 * GIB)
+
+
+def test_a_build_that_is_killed_leaves_the_twins_answer(probe):
+    record = probe(machine(), *QUICK, source=ON_CARD + "ON_CARD and os.kill(os.getpid(), 9)\n" + NET)
+    assert (record["engine"], record["fits"]) == ("virtual", True) and "killed by SIGKILL" in words(record)
+
+
+def test_a_librarys_model_is_not_built_whole_in_the_hosts_ram(write, tmp_path):
+    pytest.importorskip("transformers")
+    llama = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 16, "vocab_size": 1000}
+    write("llama/config.json", json.dumps(llama | {"dtype": "bfloat16"}))
+    command = ["-m", "oomdoc", "probe", "hf:llama", "--inference", "--size", "8", *QUICK, "--json", "out.json"]
+    process, most_bytes = psutil.Popen([sys.executable, *command], cwd=tmp_path, env=os.environ | machine("", 9000)), 0
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            most_bytes = max([most_bytes, *(each.memory_info().rss for each in process.children(recursive=True))])
+        time.sleep(0.05)
+    record = json.loads((tmp_path / "out.json").read_text())
+    assert (record["engine"], record["peak"]["engine"]) == ("cuda", None) and record["peak"][
+        "allocated_bytes"
+    ] > 6 * GIB
+    assert most_bytes < 2 * GIB
+
+
+def test_such_a_model_still_has_ordinary_values():
+    import torch
+
+    from oomdoc.engines import hollow
+
+    model = hollow.build_with_shared_values(lambda: torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in "ab")))
+    assert model[1].weight.std().item() == pytest.approx(0.02, rel=0.05)
+    assert torch.linalg.matrix_rank(model[1].weight) > 500
+    assert torch.nn.Linear(512, 512).weight.std().item() == pytest.approx((3 * 512) ** -0.5, rel=0.05)  # as ever
 
 
 def test_trials_are_spawned_where_python_itself_starts_the_driver(oomdoc, write, tmp_path):

@@ -22,6 +22,10 @@ class CudaEngine(Engine):
     def obstacle(self) -> str | None:
         return None if _has_real_gpu() else "torch sees no GPU here."
 
+    def can_fork_trials(self) -> bool:
+        """Not on WSL2, where NVML does not survive a fork (vllm-project/vllm, pull request 32749)."""
+        return super().can_fork_trials() and not nvml.is_wsl()
+
     def prepare_machine(self) -> None:
         """After a reboot, CUDA has a setuid program load its kernel module. No guarded process can run that."""
         if os.path.exists("/proc/driver/nvidia") and not os.path.exists("/dev/nvidia-uvm"):

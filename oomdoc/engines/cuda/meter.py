@@ -4,12 +4,12 @@ import os
 import platform
 from typing import Any
 
-import psutil
 import torch
 
 from oomdoc.compat import cuda
 from oomdoc.core.cards import Card, estimated_context_bytes, short_name
 from oomdoc.core.errors import MeasureError, UsageError
+from oomdoc.core.host_memory import host_memory
 from oomdoc.core.ledger import Ledger
 from oomdoc.core.outcome import RealCard
 from oomdoc.core.units import counted
@@ -49,7 +49,7 @@ class CudaMeter(Meter):
             books = self._books()
             self._withheld_bytes = books.withheld_bytes  # a full card no longer shows it
             # On Windows the driver spills into system memory instead of failing, so there the card itself is a cap.
-            if platform.system() == "Windows" or "microsoft" in platform.release().lower():
+            if platform.system() == "Windows" or nvml.is_wsl():
                 self._free_at_start_bytes = books.free_bytes
         self._keep_to_cap()
 
@@ -115,7 +115,7 @@ class CudaMeter(Meter):
             )
 
         if properties.is_integrated:
-            available_bytes = psutil.virtual_memory().available + books.own_bytes
+            available_bytes = host_memory().available_bytes + books.own_bytes
             room_bytes = sharing.unified_room_bytes(books.total_bytes, books.free_bytes, available_bytes)
             return RealCard(card(self._cap_bytes or room_bytes), is_unified=True, peak_has_tuning=peak_has_tuning)
         withheld_bytes = books.withheld_bytes or self._withheld_bytes or 0
@@ -123,7 +123,7 @@ class CudaMeter(Meter):
         peak_bytes = max(self._peaks[1], self.stats()["reserved_bytes"]["all"]["peak"]) + context_bytes
         return RealCard(
             card(total_bytes, books.others_bytes),
-            tuple(books.others),
+            other_processes=tuple(books.others),
             is_shared=books.is_shared,
             withheld_bytes=withheld_bytes,
             spilled_bytes=sharing.spilled_bytes(peak_bytes, total_bytes - self._staying_bytes(books)),

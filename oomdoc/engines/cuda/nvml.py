@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,10 @@ def _ask(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
     except (pynvml.NVMLError, AttributeError, TypeError, UnicodeError):
         return None
+
+
+def is_wsl() -> bool:
+    return "microsoft" in platform.release().lower()
 
 
 def is_hidden() -> bool:
@@ -82,7 +87,7 @@ def usage(uuid: str | None, torch_total_bytes: int) -> Usage:
     is_this_device = memory and memory.total < 1.2 * torch_total_bytes
     jobs = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
     programs = _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
-    processes = {each.pid: Process(each.pid, each.usedGpuMemory, _name_of(each.pid)) for each in [*jobs, *programs]}
+    processes = {each.pid: Process(each.pid, each.usedGpuMemory, name_of(each.pid)) for each in [*jobs, *programs]}
     return Usage(
         max(0, torch_total_bytes - memory.free) if is_this_device else None,
         tuple(sorted(processes.values(), key=lambda process: -(process.bytes or 0))),
@@ -90,7 +95,7 @@ def usage(uuid: str | None, torch_total_bytes: int) -> Usage:
     )
 
 
-def _name_of(pid: int) -> str | None:
+def name_of(pid: int) -> str | None:
     """In a container the ids are the host's, so a name counts only if that process really has the card open."""
     with contextlib.suppress(psutil.Error, OSError, AttributeError):
         process = psutil.Process(pid)

@@ -97,7 +97,7 @@ class ScriptTrial:
         if os.getpid() != self._pid:
             return
         trial = self._trial
-        meter = self._meter = self._job.engine.open(trial.card, self._job.device_index, trial.cap_bytes)
+        meter = self._meter = self._job.engine.open(trial.card, trial.device_index, trial.cap_bytes)
         if settings := cuda.allocator_settings():
             cuda.configure_allocator(settings.replace("cudaMallocAsync", "native"))  # torch read them at its import
         for technique in in_use(trial.options):

@@ -7,10 +7,11 @@ from typing import Any
 
 from oomdoc.core.outcome import Outcome
 from oomdoc.core.program import Statement, read_program
-from oomdoc.runners.execution import become_main, run_statements
+from oomdoc.runners.execution import become_main, run_module, run_statements
 from oomdoc.runners.protocol import Job, Leave, Trial
 from oomdoc.runners.scripts.start import import_all, import_libraries
 from oomdoc.runners.scripts.trial import ScriptTrial
+from oomdoc.runners.scripts.turning import arguments_with, turned_in
 from oomdoc.workload.draws import seed_everything
 
 
@@ -29,7 +30,8 @@ class ScriptTrials:
 
     def prepare_for(self, trial: Trial) -> None:
         plan = trial.plan and trial.plan.script
-        if plan and not self._has_shared:
+        # On a real card any of that may start the driver, which no later fork could use. Its trials are few.
+        if plan and not self._has_shared and not self._job.engine.is_real:
             self._has_shared, namespace, count = True, self._open(), plan.shared_start.statements
             seed_everything()
             run_statements(self._statements[:count], namespace)
@@ -44,6 +46,14 @@ class ScriptTrials:
         if not self._has_shared:
             seed_everything()
         ScriptTrial(self._job, trial, self._statements, leave).run(namespace)
+
+    def run_unwatched(self) -> None:
+        options, namespace = self._job.options, self._open()
+        sys.argv = [options.target, *arguments_with(options.script_arguments, turned_in(options, None))]
+        seed_everything()
+        run_statements(self._statements, namespace)
+        if options.module:
+            run_module(options.target)
 
     def _open(self) -> dict[str, Any]:
         options = self._job.options
