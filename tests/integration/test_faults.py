@@ -55,6 +55,10 @@ def marked(request, tmp_path):
     ] == []
 
 
+# Past the guard, as the system would when RAM runs out.
+KILLS_ITS_WORKER = "from oomdoc.guard.seccomp import kill_unasked; kill_unasked(os.getppid(), 9); time.sleep(99)"
+
+
 @pytest.mark.parametrize(
     ("statement", "named"),
     [
@@ -62,7 +66,7 @@ def marked(request, tmp_path):
         ("sys.exit(0)", ["model.py:5", "SystemExit"]),
         pytest.param("ctypes.string_at(0)", ["SIGSEGV", "model.py:5"], marks=posix),
         pytest.param("os.kill(os.getpid(), signal.SIGKILL)", ["SIGKILL"], marks=posix),
-        pytest.param("os.kill(os.getppid(), signal.SIGKILL); time.sleep(99)", ["SIGKILL"], marks=pytest.mark.virtual),
+        pytest.param(KILLS_ITS_WORKER, ["SIGKILL"], marks=pytest.mark.virtual),
     ],
 )
 def test_a_model_that_fails(oomdoc, model, marked, statement, named):

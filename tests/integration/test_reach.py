@@ -11,7 +11,7 @@ import tempfile
 import textwrap
 import uuid
 
-import kernels
+import other_linux
 import psutil
 import pytest
 from test_guard import PRELUDE, make_project, snapshot
@@ -144,7 +144,7 @@ def attempt(action, *args):
         settings = [f"{name}={value}" for name, value in variables.items() if os.environ.get(name) != value]
         python = [shutil.which("env"), *settings, sys.executable, "-c", PRELUDE + start + textwrap.dedent(code)]
         done = subprocess.run(
-            [*kernels.without(lacking), *python], cwd=tmp_path, capture_output=True, text=True, timeout=100
+            [*other_linux.without(lacking), *python], cwd=tmp_path, capture_output=True, text=True, timeout=100
         )
         assert done.returncode == 0, done.stderr
         return done.stdout
@@ -236,7 +236,7 @@ def test_a_static_program_reaches_nothing_and_changes_no_file(guarded, guard, ou
     assert (outside.reached(), snapshot(project)) == ([], before)
     report = " ".join(guard.prevented().notes())
     assert "static" in report
-    if machine == "all" and kernels.has_listener():
+    if machine == "all" and other_linux.has_listener():
         assert f"static to 127.0.0.1:{outside.addresses['tcp'][1]}" in report and "SIGTERM to sleep" in report
 
 

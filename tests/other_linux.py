@@ -1,4 +1,4 @@
-"""Start a program as if on a Linux that lacks a feature: `python kernels.py FEATURE,... PROGRAM [ARG]...`.
+"""Start a program as if on a Linux that lacks a feature: `python other_linux.py FEATURE,... PROGRAM [ARG]...`.
 
 listener: another process holds the one seccomp listener that there can be, as under WSL2's mirrored networking.
 landlock: its system calls are missing, as before Linux 5.13.
