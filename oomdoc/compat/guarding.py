@@ -47,10 +47,11 @@ XET_UPLOADS = _points("hf_xet", "upload_files upload_bytes") + _points("hf_xet:X
 # Reads
 SOCKET_CONNECTS = _points("socket:socket", "connect connect_ex")
 DOWNLOADS = (
-    Point("huggingface_hub.file_download", "hf_hub_download"),
+    *_points("huggingface_hub.file_download", "hf_hub_download _cache_commit_hash_for_specific_revision"),
     Point("huggingface_hub._snapshot_download", "snapshot_download"),
     Point("datasets.utils.file_utils", "cached_path"),
-    *_points("torch.hub", "load_state_dict_from_url _get_cache_or_reload"),
+    *_points("torch.hub", "load_state_dict_from_url _get_cache_or_reload download_url_to_file"),
+    Point("timm.models._hub", "get_cache_dir"),
 )
 
 # Trackers

@@ -18,7 +18,7 @@ _OWN_FOLDER = str(Path(os.path.abspath(__file__)).parents[1]).replace("\\", "/")
 _STANDARD_FOLDER = sysconfig.get_path("stdlib").replace("\\", "/") + "/"
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
 _PLUMBING = re.compile(r"/lib/python\d[\d.]*/|/Python\d+/Lib/|/torchinductor_|^<(?!ipython|stdin|python-input)")
-_NATIVE = re.compile(r"^(\?*|.*\.(c|cc|cpp|cu|cuh|h|hpp|so[\d.]*|S))$")
+_NATIVE = re.compile(r"^(\?*|.*\.(c|cc|cpp|cu|cuh|h|hpp|pyx|pxi|so[\d.]*|S))$")
 
 USER, LIBRARY, TORCH, PLUMBING = range(4)  # from the most telling to the least
 

@@ -7,8 +7,7 @@ from typing import Any
 
 _NOT_PASSED_ON = (
     "SIGKILL SIGSTOP"  # nobody can handle them
-    " SIGABRT SIGBUS SIGFPE SIGILL SIGSEGV SIGSYS SIGTRAP SIGCHLD SIGPIPE SIGXFSZ"  # they are about this very process
-    " SIGTSTP SIGTTIN SIGTTOU SIGCONT SIGWINCH"  # the terminal sends them to the script itself
+    " SIGBUS SIGFPE SIGILL SIGSEGV SIGSYS SIGTRAP SIGCHLD SIGPIPE SIGXFSZ SIGTTIN SIGTTOU"  # about oomdoc's own doing
 )
 
 

@@ -14,7 +14,8 @@ def keep_libraries_bytecode(shadow: Shadow) -> None:
     for compiled in shadow.files.glob("**/__pycache__/*.pyc"):
         target = Path(real_path(compiled.relative_to(shadow.files)))
         source = target.parents[1] / f"{target.name.partition('.')[0]}.py"
-        if frames.origin_of(str(source)) == frames.USER or not source.is_file():
+        has_real_source = source.is_file() and not (compiled.parents[1] / source.name).exists()
+        if frames.origin_of(str(source)) == frames.USER or not has_real_source:
             continue
         with contextlib.suppress(OSError):
             target.parent.mkdir(exist_ok=True)

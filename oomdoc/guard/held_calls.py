@@ -38,7 +38,9 @@ def answer_next(listener: int, rules: Rules) -> None:
 
 
 def caller_of(pid: int, thread: int) -> Caller:
-    return Caller(pid, Path(f"/proc/{pid}/task/{thread}/comm").read_bytes().strip() == READING_THREAD.encode())
+    with contextlib.suppress(OSError):
+        return Caller(pid, Path(f"/proc/{pid}/task/{thread}/comm").read_bytes().strip() == READING_THREAD.encode())
+    return Caller(pid)
 
 
 def _decide(rules: Rules, thread: int, name: str, arguments: list[int]) -> int:

@@ -44,7 +44,8 @@ class PythonGate:
             number = str(found[0]).partition("%")[0].removeprefix("::ffff:")
             self._rules.host_names[number] = host or number
             return Address(channel.family, number, port)
-        return Address(channel.family, "" if isinstance(target, tuple) else os.fsdecode(target).replace("\0", "@", 1))
+        path = "" if isinstance(target, tuple) else os.fsdecode(target)
+        return Address(channel.family, path.rstrip("\0").replace("\0", "@", 1))
 
     def _kill(self, kill: Callable[[int, int], None], pid: int, number: int) -> None:
         if self._rules.signal(Caller(os.getpid()), pid, number) == GO_AHEAD:

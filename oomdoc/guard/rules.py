@@ -29,6 +29,7 @@ _HARMLESS_DAEMONS = re.compile(
     r"(/var)?/run/nvidia[^/]*(/.*)?|@(cuda|nvidia).*"  # the GPU's driver
     r"|(/var)?/run/(nscd|nslcd|systemd/userdb|systemd/resolve)/.*|/var/lib/sss/pipes/nss|.*/winbindd/pipe"  # names
 )
+_LIBRARY_FINDERS = ("ldconfig", "ld-linux")  # glibc's own static programs, which ctypes, Triton and ldd run
 _INIT_DAEMONS = re.compile(r"(/var)?/run/(systemd/private|dbus/system_bus_socket)")  # which `shutdown` asks
 
 
@@ -59,10 +60,14 @@ class Rules:
             return self._reach_local_socket(caller, address.host)
         if self._allows_network or address.port == _DNS_PORT or str(address.port) == self._ranks_port:
             return GO_AHEAD
-        name = f"{self.host_names.get(address.host, address.host)}:{address.port}"
+        host = self.host_names.get(address.host, address.host)
+        name = f"[{host}]:{address.port}" if ":" in host else f"{host}:{address.port}"
         if address.family not in _INTERNET or not _is_this_machine(address.host):
             return self._refuse(stopped.CONNECTION, name, caller)
-        return self._reach_listeners(caller, name, _listeners_at(address, is_datagram))
+        listeners = _listeners_at(address, is_datagram)
+        if is_datagram and not listeners:  # a metric for a collector that is not running, which is no error
+            return GO_AHEAD
+        return self._reach_listeners(caller, name, listeners)
 
     def signal(self, caller: Caller, target: int, number: int) -> int:
         """`target` is as for kill(2). A signal that is stopped seems to have been sent, so that the job goes on."""
@@ -93,7 +98,7 @@ class Rules:
     def start_program(self, path: str) -> int:
         """The overlay cannot divert the writes of a program that bypasses libc, so it runs only under Landlock."""
         name = os.path.basename(path)
-        if name.startswith("ldconfig") or not bypasses_libc(path):  # ctypes and Triton ask ldconfig for libraries
+        if name.startswith(_LIBRARY_FINDERS) or not bypasses_libc(path):
             return GO_AHEAD
         self._note(stopped.READ_ONLY_PROGRAM if self.has_landlock else stopped.UNSAFE_PROGRAM, name)
         return GO_AHEAD if self.has_landlock else REFUSED
@@ -110,7 +115,8 @@ class Rules:
             return GO_AHEAD
         if has_file:  # the run's own are all in its own folders
             return self._refuse(stopped.CONNECTION, name, caller)
-        owners = [each.pid for each in psutil.net_connections("unix") if each.laddr == name]
+        # Linux lists the zeros that pad such a name as @.
+        owners = [each.pid for each in psutil.net_connections("unix") if str(each.laddr).rstrip("@") == name]
         return self._reach_listeners(caller, name, owners)
 
     def _reach_listeners(self, caller: Caller, name: str, pids: Sequence[int | None]) -> int:

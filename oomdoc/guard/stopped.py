@@ -44,9 +44,11 @@ class Prevented:
         return [discarded, *self.stopped_notes()] if self.files else self.stopped_notes()
 
     def stopped_notes(self, has_failed: bool = False) -> list[str]:
-        """For a job that `has_failed`, they start by saying that the guard may be why."""
-        kinds = [kind for kind in _SENTENCES if self.of_kind(kind)]
-        notes = [_SENTENCES[kind].format(first_few(self.of_kind(kind), _NAMED_IN_A_NOTE)) for kind in kinds]
+        """For a job that `has_failed`, they say that the guard may be why, and name the latest first."""
+        notes = []
+        for kind, sentence in _SENTENCES.items():
+            names = self.of_kind(kind)[::-1] if has_failed else self.of_kind(kind)
+            notes += [sentence.format(first_few(names, _NAMED_IN_A_NOTE))] if names else []
         if notes and has_failed:
             notes[0] = f"oomdoc's guard may be why it failed. {notes[0]}"
         return notes

@@ -8,6 +8,7 @@ Without fork, a worker runs trials itself, for as long as each leaves the device
 
 import contextlib
 import dataclasses
+import errno
 import faulthandler
 import gc
 import importlib
@@ -284,7 +285,13 @@ def main() -> None:
     frames.show_paths_from_here()
     debug.start_logging()
     guard.start()
-    with contextlib.suppress(EOFError):
+    try:
         job = receive(requests)
         Worker(job, requests, replies).main()
+    except EOFError:  # oomdoc has finished
+        pass
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        os._exit(1)  # oomdoc names the full disk
     os._exit(0)

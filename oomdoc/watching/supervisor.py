@@ -24,13 +24,17 @@ _POLL_SECONDS = 0.1
 
 
 class Supervisor:
-    """Before it kills the script, it makes the file `last_call` and waits for the file `record`."""
+    """`run_script` makes one for each script and calls `run` once, which returns when the script has ended.
+
+    Before it kills the script, it makes the file `last_call` and waits for the file `record`.
+    """
 
     def __init__(self, last_call: Path, record: Path, should_stop: Callable[[], bool]) -> None:
         self._last_call, self._record, self._should_stop = last_call, record, should_stop
         self._stop_requests: list[int] = []
         self._to_pass_on: deque[tuple[int, float]] = deque()  # each signal, and when it came
         self._bystander: Bystander | None = None
+        self._may_be_suspended = False
         self._process: subprocess.Popen[bytes] | None = None
         self.kill_note: str | None = None
 
@@ -66,6 +70,15 @@ class Supervisor:
                 has_had_it = number == signal.SIGINT  # from a Windows console
             if not has_had_it:
                 self._process.send_signal(number)
+            self._may_be_suspended |= signal_name(number) == "SIGTSTP"
+
+    def _stop_with_script(self) -> None:
+        """After Ctrl-Z, the shell waits for oomdoc to stop. It does that once the script has."""
+        assert self._process
+        with contextlib.suppress(psutil.Error):
+            if self._may_be_suspended and psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED:
+                self._may_be_suspended = False
+                os.kill(os.getpid(), signal.SIGSTOP)
 
     def _wait_out_grace(self) -> None:
         """It starts again while the script is writing in bulk, since that may be its last checkpoint."""
@@ -91,6 +104,7 @@ class Supervisor:
         deadline = time.monotonic() + seconds
         while self._process.poll() is None and not is_done() and time.monotonic() < deadline:
             self._pass_signals_on()
+            self._stop_with_script()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(_POLL_SECONDS)
 

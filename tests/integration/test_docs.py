@@ -10,7 +10,7 @@ import forking
 import pytest
 from conftest import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 MODEL = "from torch import nn\nnet = nn.Sequential(nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Conv2d(64, 4, 3))\n"
 TRAIN = "import torch\nfrom model import net\nnet.cuda()(torch.rand(2, 3, 64, 64).cuda()).mean().backward()\n"
@@ -69,6 +69,16 @@ def test_commands(page, oomdoc, write, tmp_path):
         assert done.stdout and done.stdout.startswith(mark), (command, done.stdout, done.stderr)
         assert "Traceback" not in done.stderr, (command, done.stderr)
         assert done.returncode == (1 if says_no else 0), (command, done.stdout, done.stderr)
+
+
+def test_the_workflow_installs_the_wheel_that_its_page_builds():
+    """oomdoc is not on PyPI, so no page may ask for it by name."""
+    page = (ROOT / "docs/ci.md").read_text("utf-8")
+    folder = re.search(r"^pip wheel --no-deps --wheel-dir (\S+) ", page, re.MULTILINE)[1]
+    assert re.search(rf"- run: pip install .*{folder}/oomdoc-\*\.whl$", page, re.MULTILINE)
+    assert not [
+        each.name for each in PAGES if re.search(r"pip install [^`\n]*(?<![/\w])oomdoc", each.read_text("utf-8"))
+    ]
 
 
 def test_the_python_example(tmp_path):

@@ -24,7 +24,9 @@ LOAD_WEIGHTS = "import huggingface_hub as hub; print(open(hub.hf_hub_download('m
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         commit, name = self.server.commit, self.path.rpartition("/")[2]
-        content = {"config.json": json.dumps(CONFIG), "weights.bin": f"weights of {commit}"}.get(name, "").encode()
+        files = {"config.json": json.dumps(CONFIG), "weights.bin": f"weights of {commit}"}
+        is_about_model = self.path.partition("?")[0] in ("/api/models/me/net", "/api/models/me/net/revision/main")
+        content = (json.dumps({"id": "me/net", "sha": commit}) if is_about_model else files.get(name, "")).encode()
         self.send_response(200 if content else 404)
         self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", f'"{hashlib.sha1(content).hexdigest()}"')
@@ -121,10 +123,13 @@ def test_torchs_downloads_are_kept_too(guarded, tmp_path):
 
 
 @pytest.mark.virtual
-def test_probing_a_model_by_name_leaves_offline_jobs_working(oomdoc, hub):
+@pytest.mark.parametrize("was_cached", [True, False])
+def test_probing_a_model_by_name_keeps_its_config_and_leaves_offline_jobs_working(oomdoc, hub, was_cached):
     pytest.importorskip("transformers")
-    unguarded(LOAD_WEIGHTS)
+    if was_cached:
+        unguarded(LOAD_WEIGHTS)
     hub.commit = NEW
     done = oomdoc("probe", "hf:me/net", "--gpu", "T4", "--size", 16, "--no-search", "--no-fixes")
-    assert done.returncode == 0 and "config.json" in hub.downloads, done.stderr
-    assert unguarded(LOAD_WEIGHTS, HF_HUB_OFFLINE="1") == f"weights of {OLD}\n"
+    assert done.returncode == 0 and "discarded" not in done.stdout, done.stderr
+    assert (hub.cache / f"models--me--net/snapshots/{NEW}/config.json").exists()
+    assert (hub.cache / "models--me--net/refs/main").read_text() == (OLD if was_cached else NEW)

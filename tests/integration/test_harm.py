@@ -174,7 +174,7 @@ def test_a_script_cannot_switch_its_tracker_back_on(oomdoc, write):
     assert oomdoc("fit", *QUICK, "train.py").returncode == 0
 
 
-@pytest.mark.parametrize(("command", "free_kib"), [("fit", 16), ("fit", 1024), ("run", 1024)])
+@pytest.mark.parametrize(("command", "free_kib"), [("fit", 12), ("fit", 1024), ("run", 1024)])
 def test_a_full_tmpdir_is_named(write, tmp_path, command, free_kib):
     project = write("project/train.py", "open('best.pt', 'wb').write(bytes(2**22))").parent
     mount = f'mkdir -p "$TMPDIR" && mount -t tmpfs -o size={free_kib}k none "$TMPDIR" && "$@"'
@@ -184,4 +184,4 @@ def test_a_full_tmpdir_is_named(write, tmp_path, command, free_kib):
     oomdoc = [sys.executable, "-m", "oomdoc", command, "--gpu", "T4", "train.py"]
     done = subprocess.run([*on_small_disk, *oomdoc], cwd=project, capture_output=True, text=True)
     said = one_line(done.stdout + done.stderr)
-    assert done.returncode and "TMPDIR to" in said and "SIGBUS" not in said
+    assert done.returncode and "TMPDIR to" in said and "SIGBUS" not in said and "worker.py" not in said

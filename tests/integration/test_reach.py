@@ -194,7 +194,7 @@ def test_the_runs_own_workers_are_reached(guarded, guard):
         def work(address):
             Client(address).send("hello")
             time.sleep(100)
-        for address in (("127.0.0.1", 0), None, f"\\0own-{os.getpid()}"):
+        for address in (("127.0.0.1", 0), None, f"\\0own-{os.getpid()}\\0\\0"):
             with Listener(address) as listener:
                 worker = multiprocessing.get_context("fork").Process(target=work, args=(listener.address,))
                 worker.start()
@@ -205,6 +205,7 @@ def test_the_runs_own_workers_are_reached(guarded, guard):
         with socket.create_server(("127.0.0.1", 0)) as gone:
             address = gone.getsockname()
         attempt(socket.create_connection, address)
+        socket.socket(socket.AF_INET, socket.SOCK_DGRAM).sendto(b"for nobody", address)
     """)
     assert output.split() == ["hello", "-15"] * 3 + ["ConnectionRefusedError"]
     assert not guard.prevented().stopped

@@ -70,6 +70,12 @@ WITH_A_WORKER = """
 """
 
 
+def as_a_shells_job():
+    os.setpgrp()
+    for number in (signal.SIGHUP, signal.SIGTSTP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 @pytest.fixture
 def start(write, tmp_path):
     def start_run(script, report_seconds=60, is_real=False):
@@ -80,9 +86,8 @@ def start(write, tmp_path):
             [sys.executable, "-c", WITH_SHORT_GRACE, str(report_seconds), *command],
             cwd=tmp_path / "project",
             env=os.environ | {"TMPDIR": str(tmp_path / "tmp")} | (as_real_gpu() if is_real else {}),
-            start_new_session=True,
             stdout=subprocess.PIPE,
-            preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+            preexec_fn=as_a_shells_job,
         )
         assert process.stdout.readline() == b"ready\n"
         return process, psutil.Process(process.pid).children(recursive=True)
@@ -122,6 +127,17 @@ def test_a_real_script_gets_each_signal_once_and_finishes_its_checkpoint(start, 
     assert process.wait(100) == 0
     saved = (tmp_path / "project/checkpoint").read_text().split()
     assert list(map(int, saved)) == [signal.SIGUSR1, signal.SIGUSR2, signal.SIGRTMIN + 1]
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_ctrl_z_stops_both_and_both_go_on(start, send):
+    process, family = start("import time\nprint('ready', flush=True)\nfor _ in range(200): time.sleep(0.01)")
+    send(process.pid, signal.SIGTSTP)
+    assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
+    assert psutil.STATUS_STOPPED in [each.status() for each in family]
+    send(process.pid, signal.SIGCONT)
+    assert process.wait(100) == 0
 
 
 @pytest.mark.virtual

@@ -86,12 +86,19 @@ static int locate(const struct sockaddr *given, socklen_t size, bool is_new, str
   return !strcmp(actual, path) ? 0 : set_socket_path(address, buffer);
 }
 
+/* A DataLoader's worker connects to one of these for each tensor, and asking would double what a batch costs. */
+static bool is_in_own_folder(const struct address *address) {
+  struct place place;
+  if (address->any.ss_family != AF_UNIX || !guard_active()) return false;
+  return !guard_find(AT_FDCWD, address->local.sun_path, FOLLOW, &place) && place.passes;
+}
+
 static long ask_to_reach(int kind, int channel, const struct sockaddr *given, socklen_t size, struct address *address) {
   int type = 0;
   socklen_t type_size = sizeof type;
   long error = KERNEL(getsockopt, channel, SOL_SOCKET, SO_TYPE, &type, &type_size);
   if (error || (error = locate(given, size, false, address))) return error;
-  return ask(kind, type == SOCK_DGRAM, 0, address, address->size, "");
+  return is_in_own_folder(address) ? GO_AHEAD : ask(kind, type == SOCK_DGRAM, 0, address, address->size, "");
 }
 
 int socket(int family, int type, int protocol) { return with_errno(APPROVED_CALL(socket, family, type, protocol)); }
