@@ -60,6 +60,7 @@ WANDB_LOGIN = Point("wandb", "login")
 
 # Connections, signals and child processes, where there is no native guard
 LOOK_UP_HOST = Point("socket", "getaddrinfo")
+CONNECT_OR_ERRNO = Point("socket:socket", "connect_ex")
 KILL, KILL_GROUP = _points("os", "kill killpg")
 NATIVE_CLIENTS = (
     Point("psycopg2", "connect"),

@@ -16,12 +16,15 @@ _OWNER = ".oomdoc-owner"
 
 
 def make_folder(prefix: str, parent: Path | None = None) -> Path:
+    folder = None
     try:
         parent = parent or Path(tempfile.gettempdir())
         _sweep(parent)
         folder = Path(tempfile.mkdtemp(prefix=f"oomdoc-{prefix}", dir=parent))
         mark_owner(folder, os.getpid())
     except OSError as error:
+        if folder:
+            remove(folder)
         raise MeasureError(f"Cannot make a temporary folder: {error}. Set TMPDIR to one with free space.") from None
     return folder
 

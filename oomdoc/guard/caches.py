@@ -13,8 +13,11 @@ from oomdoc.compat import guarding
 _thread = threading.local()
 
 
-def download_caches() -> Iterator[str]:
-    """Those of the installed libraries. Each is made if need be, since Landlock can only open a folder that exists."""
+def download_caches(cleanup: contextlib.ExitStack) -> Iterator[str]:
+    """Those of the installed libraries. Each is made if need be, since Landlock can only open a folder that exists.
+
+    `cleanup` removes what was made among the user's own folders, unless a download has arrived there.
+    """
     cache = _named("XDG_CACHE_HOME") or Path(os.path.expanduser("~/.cache"))
     hugging_face = _named("HF_HOME") or cache / "huggingface"
     datasets = _named("HF_DATASETS_CACHE") or hugging_face / "datasets"
@@ -27,6 +30,9 @@ def download_caches() -> Iterator[str]:
     for library, folder in folders.items():
         folder = Path(os.path.realpath(folder))
         if importlib.util.find_spec(library) and not Path.cwd().is_relative_to(folder):
+            for missing in (each for each in (*reversed(folder.parents), folder) if not os.path.exists(each)):
+                if not missing.is_relative_to(os.path.realpath(cache)):  # other runs may be about to use that one
+                    cleanup.callback(_remove_if_empty, missing)
             with contextlib.suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
                 yield str(folder)
@@ -60,6 +66,11 @@ def is_download(path: str) -> bool:
         if Path(path).is_relative_to(cache):
             return not (is_hub_ref(path, cache) and os.path.isfile(path) and not path.endswith(".tmp"))
     return False
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def _named(variable: str) -> Path | None:

@@ -1,6 +1,7 @@
 """Answer a system call that the seccomp filter has held back: one that did not come through the native guard."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import os
@@ -45,11 +46,9 @@ def caller_of(pid: int, thread: int) -> Caller:
 
 def _decide(rules: Rules, thread: int, name: str, arguments: list[int]) -> int:
     caller = caller_of(_number_in(f"/proc/{thread}/status", "Tgid"), thread)
-    first, second, third = (struct.unpack("i4x", struct.pack("Q", each))[0] for each in arguments[:3])  # as C's int
-    if name in ("kill", "tkill", "rt_sigqueueinfo"):
+    first, second = (ctypes.c_int(each).value for each in arguments[:2])
+    if name in ("kill", "rt_sigqueueinfo"):
         return rules.signal(caller, first, second)
-    if name in ("tgkill", "rt_tgsigqueueinfo"):
-        return rules.signal(caller, first, third)
     if name == "pidfd_send_signal":
         target = _number_in(f"/proc/{thread}/fdinfo/{first}", "Pid")
         return rules.signal(caller, target, second) if target > 0 else -errno.ESRCH

@@ -25,6 +25,7 @@ class _Process:
     def __init__(self) -> None:
         self._base = self.shadow = Shadow(Path(os.environ["OOMDOC_SHADOW"]))
         self._scratch = os.environ.get("TMPDIR", "")
+        self._shared_memory = os.environ.get("OOMDOC_SHARED_MEMORY", "")
         self._gate_path = os.environ.get("OOMDOC_GATE", "")
         self._writable, self._caches = _paths_in("OOMDOC_WRITABLE"), _paths_in("OOMDOC_CACHES")
         self._python_guard: PythonGuard | None = None
@@ -51,6 +52,7 @@ class _Process:
         self.shadow = self._base.of_trial(number)
         os.environ["OOMDOC_SHADOW"] = str(self.shadow.folder)
         os.environ["TMPDIR"] = tempfile.tempdir = os.path.join(self._scratch, str(number))
+        os.environ["OOMDOC_SHARED_MEMORY"] = self._shared_memory and os.path.join(self._shared_memory, str(number))
         restart_in_fork()
         if self._python_guard:
             self._python_guard.overlay.shadow = self.shadow

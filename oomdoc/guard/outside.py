@@ -26,8 +26,8 @@ _STARTUP = Path(__file__).with_name("startup")
 _LONGEST_SCRATCH_PARENT = 16
 _FULL_DISK_BYTES = MIB  # free: a write that failed may have left a few blocks
 
-# Shared memory that holds nothing of the user's: torch's loader workers', the driver's, NCCL's and OpenMP's.
-_SHARED_MEMORY = ("/dev/shm/torch_*", "/dev/shm/cuda*", "/dev/shm/nccl*", "/dev/shm/__KMP_*")
+_SHARED_MEMORY = Path("/dev/shm")
+_DRIVERS_SHARED_MEMORY = ("/dev/shm/cuda.*", "/dev/shm/nccl-*")
 
 # Compilers cache timings and kernels chosen for the device, which would mislead a later real run.
 _PRIVATE_CACHES = {
@@ -63,6 +63,7 @@ class Guard:
         self._changes: dict[str, int] = {}
         self._stopped: dict[tuple[str, str], None] = {}
         self._caches: list[str] = []
+        self._cleanup = contextlib.ExitStack()
         self.full_folder: Path | None = None  # the temporary one, if its disk was full when a trial ended
         parents = _temporary_folders()
         short = [parent for parent in parents if len(os.fsencode(parent)) <= _LONGEST_SCRATCH_PARENT]
@@ -71,22 +72,25 @@ class Guard:
         self.folder = self._shadow.files
         self._gate_path = self._scratch / ".gate"
         self._family = Family(str(self._gate_path))
-        self._gate = contextlib.ExitStack()
+        self._shared_memory: Path | None = None
         try:
             self.folder.mkdir()
             self._open_gate()
+            self._make_shared_memory()
         except OSError as error:
             self.close(keep=False)
             raise MeasureError(f"Cannot set up the guard: {error}. Set TMPDIR to a short path with room.") from None
 
     def environment(self, also_writable: Sequence[Path] = ()) -> dict[str, str]:
         """The variables to add to the environment of a process, apart from the library to preload."""
-        self._caches = list(download_caches())
-        writable = [*map(os.path.realpath, (self._scratch, *also_writable)), _mps_folder(), *_SHARED_MEMORY]
+        self._caches = list(download_caches(self._cleanup))
+        own_folders = map(os.path.realpath, filter(None, (self._scratch, self._shared_memory, *also_writable)))
+        writable = [*own_folders, _mps_folder(), *_DRIVERS_SHARED_MEMORY]
         return {
             "OOMDOC_SHADOW": str(self._shadow.folder),
             "OOMDOC_WRITABLE": _path_list(writable),
             "OOMDOC_CACHES": _path_list(self._caches),
+            "OOMDOC_SHARED_MEMORY": str(self._shared_memory or ""),
             "OOMDOC_GATE": str(self._gate_path),
             "OOMDOC_FIRST_PID": "",  # which that process fills in
             "OOMDOC_ALLOW_NETWORK": str(int(self._allows_network)),
@@ -103,7 +107,7 @@ class Guard:
         """Make the shadow and the TMPDIR that `inside.enter_trial` moves to, so that no trial resumes from another."""
         shadow, temporary = self._shadow.of_trial(number), self._scratch / str(number)
         try:
-            for folder in (shadow.folder, shadow.files, temporary):
+            for folder in (shadow.folder, shadow.files, *self._folders_of_trial(number)):
                 folder.mkdir()
             shadow.inherit(self._shadow)
         except OSError as error:
@@ -118,8 +122,8 @@ class Guard:
         shadow = self._shadow.of_trial(number)
         self._read(shadow)
         keep_libraries_bytecode(shadow)
-        scratch.remove(shadow.folder)
-        scratch.remove(self._scratch / str(number))
+        for folder in (shadow.folder, *self._folders_of_trial(number)):
+            scratch.remove(folder)
 
     def prevented(self) -> Prevented:
         self._read(self._shadow)
@@ -143,7 +147,7 @@ class Guard:
     def close(self, keep: bool) -> None:
         """End the run and remove its folders, except for the diverted files if there are some and `keep` is set."""
         self._family.end()
-        self._gate.close()
+        self._cleanup.close()
         scratch.remove(self._scratch)
         keep_libraries_bytecode(self._shadow)
         if self.diverted() and keep:  # in this order: reading the shadow keeps its list of files for later
@@ -157,7 +161,17 @@ class Guard:
 
             own_folders = [str(self._shadow.folder), str(self._scratch), _mps_folder()]
             rules = Rules(self._family, own_folders, self._allows_network, self._note)
-            self._gate.callback(Gate(self._gate_path, rules).close)
+            self._cleanup.callback(Gate(self._gate_path, rules).close)
+
+    def _make_shared_memory(self) -> None:
+        """A private folder in RAM. Without one, the run's shared memory is diverted like any file."""
+        with contextlib.suppress(MeasureError):
+            self._shared_memory = scratch.make_folder("", _SHARED_MEMORY) if _SHARED_MEMORY.is_dir() else None
+        if self._shared_memory:
+            self._cleanup.callback(scratch.remove, self._shared_memory)
+
+    def _folders_of_trial(self, number: int) -> list[Path]:
+        return [folder / str(number) for folder in (self._scratch, self._shared_memory) if folder]
 
     def _note(self, kind: str, what: str) -> None:
         with self._lock:

@@ -21,6 +21,7 @@ class PythonGate:
         self._rules, self._note = rules, note
         sys.addaudithook(self._audit)
         guarding.wrap_for_good(guarding.LOOK_UP_HOST, reads.as_a_read)
+        guarding.wrap_for_good(guarding.CONNECT_OR_ERRNO, _errno_of)
         guarding.wrap_for_good(guarding.KILL, self._kill)
         guarding.wrap_for_good(guarding.KILL_GROUP, self._kill_group)
         for point in () if allows_network else guarding.NATIVE_CLIENTS:
@@ -62,3 +63,11 @@ class PythonGate:
             raise models_fault(PermissionError(errno.EACCES, f"oomdoc stopped a connection through {library}"))
 
         return refuse
+
+
+def _errno_of(connect_ex: Callable[..., int], *args: Any) -> int:
+    """`connect_ex` returns its error, and an audit hook can only raise one."""
+    try:
+        return connect_ex(*args)
+    except (ConnectionRefusedError, PermissionError) as error:
+        return error.errno or errno.EACCES

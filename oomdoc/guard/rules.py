@@ -9,6 +9,7 @@ import signal
 import socket
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -19,6 +20,7 @@ from oomdoc.guard.questions import DONE, GO_AHEAD, Address, Caller
 from oomdoc.guard.seccomp import kill_unasked
 
 REFUSED = -errno.EACCES
+_NO_SERVER = -errno.ECONNREFUSED  # clients give up on this at once, where wget would retry EACCES for minutes
 
 _LOCAL, _INTERNET = getattr(socket, "AF_UNIX", None), (socket.AF_INET, socket.AF_INET6)
 _KERNELS_OWN = (socket.AF_UNSPEC, getattr(socket, "AF_NETLINK", None))  # to disconnect, and to list interfaces
@@ -116,13 +118,12 @@ class Rules:
         if has_file:  # the run's own are all in its own folders
             return self._refuse(stopped.CONNECTION, name, caller)
         # Linux lists the zeros that pad such a name as @.
-        owners = [each.pid for each in psutil.net_connections("unix") if str(each.laddr).rstrip("@") == name]
+        owners = _owners("unix", lambda each: str(each.laddr).rstrip("@") == name)
         return self._reach_listeners(caller, name, owners)
 
     def _reach_listeners(self, caller: Caller, name: str, pids: Sequence[int | None]) -> int:
-        """None stands for a process that we may not look into."""
         if not pids:  # a rank often calls before its peer listens. The call is not made, as the port may be forwarded
-            return -errno.ECONNREFUSED
+            return _NO_SERVER
         if all(pid and (self.family.trial_of(pid) is not None or self._is_fellow_rank(pid)) for pid in pids):
             return GO_AHEAD
         return self._refuse(stopped.CONNECTION, name, caller)
@@ -137,7 +138,7 @@ class Rules:
     def _refuse(self, kind: str, what: str, caller: Caller) -> int:
         program = _program_of(caller.pid)
         self._note(kind, what if program.lower().startswith(("python", "pt_")) else f"{program} to {what}")
-        return REFUSED
+        return _NO_SERVER if kind == stopped.CONNECTION else REFUSED
 
 
 def _is_this_machine(host: str) -> bool:
@@ -149,12 +150,23 @@ def _is_this_machine(host: str) -> bool:
 
 def _listeners_at(address: Address, is_datagram: bool) -> list[int | None]:
     """The processes that may get what is sent to this port of this machine."""
+    waiting = (psutil.CONN_LISTEN, psutil.CONN_NONE)  # UDP has no states
+    kind = "udp" if is_datagram else "tcp"
+    return _owners(kind, lambda each: each.status in waiting and getattr(each.laddr, "port", 0) == address.port)
+
+
+def _owners(kind: str, is_wanted: Callable[[Any], bool]) -> list[int | None]:
+    """The processes that hold the wanted sockets of one of psutil's kinds. None stands for one that is not known."""
+
+    def look() -> list[int | None]:
+        return [each.pid for each in psutil.net_connections(kind) if is_wanted(each)]  # type: ignore[arg-type]
+
     try:
-        sockets = psutil.net_connections("udp" if is_datagram else "tcp")
+        pids = look()
+        # psutil lists the processes before the sockets, so one that was made in between has no owner yet.
+        return look() if None in pids else pids
     except psutil.AccessDenied:  # macOS lists them only for root
         return [None]
-    waiting = (psutil.CONN_LISTEN, psutil.CONN_NONE)  # UDP has no states
-    return [each.pid for each in sockets if each.status in waiting and each.laddr and each.laddr.port == address.port]
 
 
 def _targets_of(caller_pid: int, target: int) -> list[int]:

@@ -19,7 +19,7 @@ def report():
     while True:
         print(int(signal.sigwait(list(map(int, sys.argv[1:])))), time.time(), flush=True)
 threading.Thread(target=report, daemon=True).start()
-sys.stdin.read()  # until oomdoc has gone
+sys.stdin.read()  # until oomdoc has gone. With that name here, `pkill -f oomdoc` finds this process too
 os._exit(0)
 """
 

@@ -106,6 +106,11 @@ def test_a_script_cannot_save_over_a_download_or_clear_the_cache(guarded, hub):
     assert output == f"weights of {OLD}\n" and snapshot(hub.cache / "models--me--net") == before
 
 
+def test_no_empty_cache_is_left_among_the_users_folders(guarded, tmp_path):
+    guarded("pass")
+    assert not os.listdir(tmp_path)
+
+
 def test_a_download_into_the_project_is_diverted(guarded, hub, tmp_path):
     guarded("import huggingface_hub as hub; hub.hf_hub_download('me/net', 'weights.bin', local_dir='net')")
     assert hub.downloads == ["weights.bin"] and not (tmp_path / "net").exists()

@@ -160,6 +160,8 @@ SCRIPTS = {
             make(pattern)
             os.rename(pattern.value, new_name)
         os.write(libc.__open_2(b"runs/last.pt", os.O_WRONLY), b"fortified")
+        libc.tmpfile.restype = ctypes.c_void_p
+        print(libc.fputs(b"C", ctypes.c_void_p(libc.tmpfile())))
         print(libc.remove(b"empty"), libc.remove(b"latest"))
         found = (ctypes.c_size_t * 16)()
         print(libc.glob(b"*.txt", 0, None, found), found[0], libc.scandir(b".", found, None, None))
@@ -378,7 +380,10 @@ def test_named_folders_are_really_written(guarded, project, tmp_path):
 
 
 def test_shared_memory_is_guarded_like_any_folder(guarded):
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, tempfile.NamedTemporaryFile(dir="/dev/shm") as segment:
+    with (
+        tempfile.TemporaryDirectory(prefix="torch_", dir="/dev/shm") as folder,
+        tempfile.NamedTemporaryFile(dir="/dev/shm") as segment,
+    ):
         Path(folder, "best.pt").write_text("real")
         Path(segment.name).write_text("real")
         before = snapshot(Path(folder))
@@ -391,6 +396,17 @@ def test_shared_memory_is_guarded_like_any_folder(guarded):
             theirs.unlink()
         """)
         assert (output, snapshot(Path(folder)), Path(segment.name).read_text()) == ("b'real'\n", before, "real")
+
+
+def test_new_shared_memory_is_in_ram_and_ends_with_the_run(guarded, guard):
+    path = Path(guarded("""
+        import _posixshmem
+        segment = _posixshmem.shm_open("/data-set", os.O_CREAT | os.O_EXCL | os.O_RDWR)
+        print(os.readlink(f"/proc/self/fd/{segment}"), end="")
+    """))  # fmt: skip
+    assert path.is_relative_to("/dev/shm") and path.exists() and not guard.diverted()
+    guard.close(keep=False)
+    assert not path.exists()
 
 
 def test_a_socket_in_the_project_is_diverted_however_long_its_path(guarded):

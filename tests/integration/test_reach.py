@@ -10,6 +10,7 @@ import sys
 import tempfile
 import textwrap
 import uuid
+from pathlib import Path
 
 import other_linux
 import psutil
@@ -130,7 +131,7 @@ def guarded(guard, machine, outside, tmp_path):
     names = {name.upper(): value for name, value in outside.addresses.items()}
     names |= {"FIFO": outside.fifo, "PID": outside.process.pid}
     start = f"""
-import signal, socket
+import errno, signal, socket
 globals().update({names!r})
 def attempt(action, *args):
     try: action(*args)
@@ -153,6 +154,7 @@ def attempt(action, *args):
 
 
 EVERY_SOCKET = """
+    assert socket.socket().connect_ex(TCP) in (0, errno.ECONNREFUSED)
     attempt(socket.create_connection, TCP)
     attempt(socket.socket(socket.AF_INET, socket.SOCK_DGRAM).sendto, b"loss:1|g", UDP)
     attempt(socket.socket(socket.AF_INET, socket.SOCK_DGRAM).connect, UDP)
@@ -170,7 +172,7 @@ EVERY_SIGNAL = """
 
 @every_machine
 def test_no_server_or_daemon_is_reached_and_each_is_named(guarded, guard, outside):
-    assert guarded(EVERY_SOCKET).split() == ["PermissionError"] * 6
+    assert guarded(EVERY_SOCKET).split() == ["ConnectionRefusedError"] * 6
     assert outside.reached() == []
     tcp, udp, daemon, log, abstract = outside.addresses.values()
     names = (f"127.0.0.1:{tcp[1]}", f"127.0.0.1:{udp[1]}", daemon, log, f"@{abstract[1:].decode()}")
@@ -211,6 +213,25 @@ def test_the_runs_own_workers_are_reached(guarded, guard):
     assert not guard.prevented().stopped
 
 
+@every_machine
+def test_the_machines_interfaces_can_be_listed(guarded):
+    """gloo, NCCL and ZeroMQ do that through libc, which makes the calls itself."""
+    assert guarded("import psutil; print(sorted(psutil.net_if_addrs()))") == f"{sorted(psutil.net_if_addrs())}\n"
+
+
+def test_a_worker_that_has_only_just_begun_to_listen_is_the_runs_own(guarded, guard):
+    guarded("""
+        import threading
+        for attempt_number in range(40):
+            with socket.socket() as server:
+                server.bind(("127.0.0.1", 0))
+                threading.Timer(attempt_number / 4000, server.listen).start()
+                while socket.socket().connect_ex(server.getsockname()):
+                    pass
+    """)
+    assert not guard.prevented().stopped
+
+
 @native_machines
 def test_no_command_gets_out_however_it_is_started(guarded, guard, outside, write):
     if not shutil.which("curl"):
@@ -219,9 +240,11 @@ def test_no_command_gets_out_however_it_is_started(guarded, guard, outside, writ
     guarded("""
         os.system(f"timeout 5 curl --noproxy '*' -d done localhost:{TCP[1]}")
         os.system(f"./sbatch; kill {PID}; env -i kill -9 {PID}; echo halt > {FIFO}")
+        os.system(f"echo 900 > /proc/{PID}/oom_score_adj")
         subprocess.run([sys.executable, "-I", "-c", f"import socket; socket.create_connection({TCP})"], env={})
     """)
     assert outside.reached() == []
+    assert Path(f"/proc/{outside.process.pid}/oom_score_adj").read_text() != "900\n"
     port, prevented = outside.addresses["tcp"][1], guard.prevented()
     assert {f"curl to 127.0.0.1:{port}", f"sbatch to 127.0.0.1:{port}"} <= set(prevented.of_kind(stopped.CONNECTION))
     assert f"sh to {outside.fifo}" in prevented.of_kind(stopped.CONTROL)

@@ -137,10 +137,29 @@ int remove(const char *path) {
   return error == -EISDIR ? rmdir(path) : with_errno(error);
 }
 
-/* Shared memory is a file in /dev/shm, which libc would open past the guard. */
+/* libc would make this file in /tmp itself, past the guard. */
+FILE *tmpfile(void) {
+  char path[PATH_MAX];
+  if (with_errno(guard_join(path, guard_variable(environ, "TMPDIR") ?: "/tmp", "/tmpfile-XXXXXX", ""))) return NULL;
+  int file = make_temporary(path, 0, 0, false);
+  if (file >= 0) unlink(path);
+  return file < 0 ? NULL : fdopen(file, "w+");
+}
+FILE *tmpfile64(void) { return tmpfile(); }
+
+/* Shared memory is a file in /dev/shm, which libc would open past the guard. A new segment goes to the private folder
+ * there that OOMDOC_SHARED_MEMORY names. One that exists is found in that folder or in one above it. */
 static int shared_memory_path(const char *name, char *path) {
   name += strspn(name, "/");
-  return !name[0] || strchr(name, '/') ? -EINVAL : guard_join(path, "/dev/shm/", name, "");
+  if (!name[0] || strchr(name, '/')) return -EINVAL;
+  const char *own_folder = guard_variable(environ, "OOMDOC_SHARED_MEMORY");
+  int error = guard_join(path, "/dev/shm/", name, "");
+  if (error || !own_folder || !own_folder[0] || guard_passes(path)) return error;
+  char folder[PATH_MAX];
+  if ((error = guard_join(folder, own_folder, "", ""))) return error;
+  for (; guard_is_within(folder, "/dev/shm"); *strrchr(folder, '/') = 0)
+    if (!guard_join(path, folder, "/", name) && !access(path, F_OK)) return 0;
+  return guard_join(path, own_folder, "/", name);
 }
 
 int shm_open(const char *name, int flags, mode_t mode) {

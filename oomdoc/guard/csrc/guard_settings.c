@@ -1,7 +1,6 @@
 /* The guard's settings, read once from the environment, and small helpers for paths. */
 #include "guard.h"
 
-#include <ctype.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <time.h>
@@ -93,8 +92,8 @@ bool guard_passes(const char *path) {
   size_t length;
   for (const char *rest = writable, *prefix; (prefix = next_prefix(&rest, &length));)
     if (matches_prefix(path, prefix, length)) return true;
-  bool is_of_a_process = !strncmp(path, "/proc/", strlen("/proc/")) && isdigit(path[strlen("/proc/")]);
-  return is_of_a_process || guard_is_within(path, shadow);
+  bool is_own_process = !strncmp(path, "/proc/", strlen("/proc/")) && atol(path + strlen("/proc/")) == KERNEL(getpid);
+  return is_own_process || guard_is_within(path, shadow);
 }
 
 /* Lets this thread really write to a list of caches, until it is called with NULL. The caller keeps the text. */
