@@ -26,8 +26,9 @@ def confine_writes(folders: Iterable[str]) -> bool:
     ruleset = libc.syscall(_CREATE_RULESET, struct.pack("=Q", everything), ctypes.c_size_t(8), 0)
     rights_by_path = dict.fromkeys(_OPEN_TO_WRITES, writing) | dict.fromkeys(folders, everything)
     for path in filter(os.path.exists, rights_by_path):
+        rights = rights_by_path[path] if os.path.isdir(path) else writing  # the others apply only to folders
         descriptor = os.open(path, os.O_PATH)
-        libc.syscall(_ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights_by_path[path], descriptor), 0)
+        libc.syscall(_ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, descriptor), 0)
         os.close(descriptor)
     is_confined = libc.syscall(_RESTRICT_SELF, ruleset, 0) == 0
     os.close(ruleset)

@@ -85,7 +85,7 @@ class Guard:
         """The variables to add to the environment of a process, apart from the library to preload."""
         self._caches = list(download_caches(self._cleanup))
         own_folders = map(os.path.realpath, filter(None, (self._scratch, self._shared_memory, *also_writable)))
-        writable = [*own_folders, _mps_folder(), *_DRIVERS_SHARED_MEMORY]
+        writable = [*own_folders, *_mps_files(), *_DRIVERS_SHARED_MEMORY]
         return {
             "OOMDOC_SHADOW": str(self._shadow.folder),
             "OOMDOC_WRITABLE": _path_list(writable),
@@ -159,8 +159,8 @@ class Guard:
         if sys.platform == "linux":
             from oomdoc.guard.gate import Gate
 
-            own_folders = [str(self._shadow.folder), str(self._scratch), _mps_folder()]
-            rules = Rules(self._family, own_folders, self._allows_network, self._note)
+            open_paths = [str(self._shadow.folder), str(self._scratch), *_mps_files()]
+            rules = Rules(self._family, open_paths, self._allows_network, self._note)
             self._cleanup.callback(Gate(self._gate_path, rules).close)
 
     def _make_shared_memory(self) -> None:
@@ -190,9 +190,13 @@ class Guard:
                     self._changes[path] = max(size, self._changes.get(path, 0))
 
 
-def _mps_folder() -> str:
-    """Where the driver meets NVIDIA's Multi-Process Service, on a card that is shared through it."""
-    return os.path.realpath(os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps")
+def _mps_files() -> list[str]:
+    """Those through which the driver meets NVIDIA's Multi-Process Service, if it runs. Their folder may hold others."""
+    folder = Path(os.path.realpath(os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps"))
+    with contextlib.suppress(OSError):
+        if (folder / "control").is_socket():
+            return [str(folder / name) for name in ("control", "control_privileged", "control_lock", "log")]
+    return []
 
 
 def _path_list(paths: Iterable[str]) -> str:

@@ -39,15 +39,16 @@ class Rules:
     """Answers a guarded process's questions with GO_AHEAD, DONE or a negative errno, and notes what it stops.
 
     The gate has one for each run. Where there is no native guard, each guarded Python has its own too.
+    Local sockets at or below `open_paths` are the run's own, or the driver's.
     """
 
     def __init__(
-        self, family: Family, own_folders: Sequence[str], allows_network: bool, note: Callable[[str, str], None]
+        self, family: Family, open_paths: Sequence[str], allows_network: bool, note: Callable[[str, str], None]
     ) -> None:
         self.family = family
         self.has_landlock = False  # which the run's first process tells
         self.host_names: dict[str, str] = {}  # by IP address, for the report
-        self._own_folders, self._allows_network, self._note = own_folders, allows_network, note
+        self._open_paths, self._allows_network, self._note = open_paths, allows_network, note
         self._ranks_port = os.environ.get("MASTER_PORT") if "RANK" in os.environ else None
 
     def connect(self, caller: Caller, address: Address, is_datagram: bool) -> int:
@@ -109,7 +110,7 @@ class Rules:
         has_file = not name.startswith("@")
         if has_file:
             name = os.path.realpath(name if os.path.isabs(name) else Path(psutil.Process(caller.pid).cwd(), name))
-            if not os.path.exists(name) or any(map(Path(name).is_relative_to, self._own_folders)):
+            if not os.path.exists(name) or any(map(Path(name).is_relative_to, self._open_paths)):
                 return GO_AHEAD
         if _INIT_DAEMONS.fullmatch(name):
             return self.control(caller, name)

@@ -338,5 +338,8 @@ def mps_control(monkeypatch):
 
 
 @every_machine
-def test_the_drivers_daemon_is_reached(mps_control, guarded):
+def test_the_drivers_daemon_is_reached_and_its_folder_stays_guarded(mps_control, guarded):
+    beside = Path(mps_control).with_name("best.pt")
+    guarded(f"Path('{beside}').touch()")
+    assert not beside.exists()
     assert guarded(f"attempt(socket.socket(socket.AF_UNIX).connect, '{mps_control}')") == ""
