@@ -11,6 +11,13 @@ _NOT_PASSED_ON = (
 )
 
 
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
 def stop_signals() -> list[signal.Signals]:
     """Apart from Ctrl-C. Under nohup a hang-up is not one of them."""
     heeds_hang_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN

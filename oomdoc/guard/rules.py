@@ -5,7 +5,6 @@ import errno
 import ipaddress
 import os
 import re
-import signal
 import socket
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from oomdoc.core.signals import signal_name
 from oomdoc.guard import stopped
 from oomdoc.guard.family import NO_TRIAL, Family
 from oomdoc.guard.programs import bypasses_libc
@@ -84,9 +84,9 @@ class Rules:
             if pid == caller.pid or (trial is not None and callers_trial in (NO_TRIAL, trial)):
                 allowed.append(pid)
             elif trial is None and target > 0:
-                self._note(stopped.CONTROL, f"{_signal_name(number)} to {_program_of(pid)} (process {pid})")
+                self._note(stopped.CONTROL, f"{signal_name(number)} to {_program_of(pid)} (process {pid})")
             elif trial is None:
-                self._note(stopped.CONTROL, f"{_signal_name(number)} to a group of other processes")
+                self._note(stopped.CONTROL, f"{signal_name(number)} to a group of other processes")
         if allowed == pids:
             return GO_AHEAD
         for pid in sorted(allowed, key=lambda pid: pid == caller.pid):
@@ -186,7 +186,3 @@ def _program_of(pid: int) -> str:
     with contextlib.suppress(psutil.Error):
         return psutil.Process(pid).name()
     return "a program"
-
-
-def _signal_name(number: int) -> str:
-    return next((each.name for each in signal.Signals if each == number), f"signal {number}")

@@ -19,10 +19,11 @@ from oomdoc.core.errors import MeasureError
 from oomdoc.core.files import relative_path
 from oomdoc.core.options import Options
 from oomdoc.core.outcome import CRASH, FITS, INDEX, MEMORY, TIMEOUT, Outcome
+from oomdoc.core.signals import signal_name
 from oomdoc.engines.engine import Engine
 from oomdoc.engines.launch import Launch, python_command
 from oomdoc.guard.stopped import Prevented
-from oomdoc.runners.processes import HostMemoryGuard, kill_tree, signal_name
+from oomdoc.runners.processes import HostMemoryGuard, kill_tree
 from oomdoc.runners.protocol import LOADING, NEEDS_FRESH_PROCESS, Job, Subject, Trial, receive, send
 
 MAX_OUTPUT_CHARACTERS = 20_000

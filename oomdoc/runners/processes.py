@@ -43,13 +43,6 @@ class HostMemoryGuard:
             culprit.kill()
 
 
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
-
-
 def kill_tree(process: "subprocess.Popen[bytes]") -> None:
     """Its group, and any descendant that has left the group."""
     descendants: list[psutil.Process] = []

@@ -17,10 +17,10 @@ from oomdoc.core.outcome import OUR_FAULT
 from oomdoc.core.program import check_script
 from oomdoc.core.record import Record, Run, Workload
 from oomdoc.core.scratch import make_folder, remove
+from oomdoc.core.signals import signal_name
 from oomdoc.engines.choose import Choice
 from oomdoc.engines.launch import Launch, python_command
 from oomdoc.guard.stopped import Prevented
-from oomdoc.runners.processes import signal_name
 from oomdoc.watching.script import ScriptJob
 from oomdoc.watching.supervisor import Supervisor
 

@@ -13,8 +13,9 @@ from typing import Any
 import psutil
 
 from oomdoc.core import signals
+from oomdoc.core.signals import signal_name
 from oomdoc.core.units import MIB
-from oomdoc.runners.processes import kill_tree, signal_name
+from oomdoc.runners.processes import kill_tree
 from oomdoc.watching.bystander import Bystander
 
 GRACE_SECONDS = 20  # between a signal and killing a script that ignores it
