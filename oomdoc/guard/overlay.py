@@ -13,6 +13,7 @@ from oomdoc.guard.caches import is_download
 from oomdoc.guard.shadow import DELETED, ORIGIN_MARK, Shadow, read_origin, real_path
 
 _MAX_SYMLINKS = 40
+_PROCESS_FOLDER = re.compile(r"/proc/(\d+)")
 # Devices other than disks and serial ports, and a process's own settings.
 _CHANNELS = re.compile(
     r"/dev/(?!shm|tty[A-Z]|tty\.|cu\.|r?disk|sd|nvme)|/proc/(\d|self|thread-self)|\\\\\.\\|.*\\(nul|con)$",
@@ -55,6 +56,9 @@ class Overlay:
 
     def passes(self, path: str) -> bool:
         is_own = (path + os.sep).startswith(f"{self.shadow.folder}{os.sep}")
+        process = _PROCESS_FOLDER.match(path)
+        if process and int(process[1]) != os.getpid():
+            return False
         return is_own or bool(self._writable.match(path) or _CHANNELS.match(path))
 
     def as_seen(self, actual: str) -> str:

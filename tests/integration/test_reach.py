@@ -189,6 +189,14 @@ def test_the_options_open_servers_and_daemons_but_no_process(guarded, guard, out
 
 
 @every_machine
+def test_another_processs_settings_stay_as_they_are(guarded, outside):
+    setting = Path(f"/proc/{outside.process.pid}/oom_score_adj")
+    before = setting.read_text()
+    guarded(f"attempt(Path('{setting}').write_text, '900')")
+    assert setting.read_text() == before
+
+
+@every_machine
 def test_the_runs_own_workers_are_reached(guarded, guard):
     output = guarded("""
         import multiprocessing, time
