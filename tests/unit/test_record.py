@@ -52,7 +52,7 @@ def is_within(old, new):
 
 
 def test_released_records_open_whole():
-    assert {path.stem.split("-")[0] for path in RELEASED} == {"probe", "run", "explain"}
+    assert {path.stem.split("-")[0] for path in RELEASED} == {"probe", "fit", "run", "explain"}
     for path in RELEASED:
         record = record_json.load(path)
         assert is_within(json.loads(path.read_text()), json.loads(record_json.dumps(record)))
