@@ -12,8 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from oomdoc.core.cards import find_card
 from oomdoc.engines.virtual import build
+from oomdoc.record.cards import find_card
 
 # name, model, batch, autocast dtype, optimizer, card, allocated MiB on that card
 CASES = [

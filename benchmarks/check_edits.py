@@ -13,12 +13,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from oomdoc.checking.check import Checked, check_baseline
-from oomdoc.checking.compare import Comparison, compare
-from oomdoc.checking.limits import Limits
-from oomdoc.core import record_json
-from oomdoc.core.options import Options
-from oomdoc.probing.probe import probe
+from oomdoc.check.check import Checked, check_baseline
+from oomdoc.check.compare import Comparison, compare
+from oomdoc.check.limits import Limits
+from oomdoc.record import record_json
+from oomdoc.record.options import Options
+from oomdoc.search.probe import probe
 
 SAMPLES = Path(__file__).resolve().parent.parent / "sample_models"
 CARD = "RTX 3090"

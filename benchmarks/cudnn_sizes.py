@@ -12,8 +12,8 @@ import os
 import statistics
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
 
-from oomdoc.core.cards import Card, find_card
 from oomdoc.engines.virtual import build
+from oomdoc.record.cards import Card, find_card
 
 FLOAT, HALF = 0, 2  # cudnnDataType_t
 DATA_TYPE, INT64, REAL, MODE, HEURISTIC_MODE, DESCRIPTOR, CHARACTER = 1, 3, 4, 7, 8, 15, 24  # attribute types

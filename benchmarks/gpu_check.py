@@ -16,9 +16,9 @@ import traceback
 from pathlib import Path
 
 from benchmarks.gpu_check_parts import PARTS, ROOT, Skip
-from oomdoc.core.errors import OomdocError
-from oomdoc.core.files import write_atomically
-from oomdoc.runners.processes import kill_tree
+from oomdoc.system.errors import OomdocError
+from oomdoc.system.files import write_atomically
+from oomdoc.system.processes import kill_tree
 
 PART_SHARE = 0.25  # of the whole time, at most, so that one part that hangs leaves time for the rest
 LEAST_SECONDS = 10  # in less, no part could finish

@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from oomdoc.core.errors import MeasureError
-from oomdoc.core.options import Options
-from oomdoc.core.outcome import Outcome
-from oomdoc.core.units import GIB, MIB
 from oomdoc.engines.virtual import build
-from oomdoc.probing.bench import Bench
-from oomdoc.readers.messages import read_failure
-from oomdoc.runners.runner import Listener
-from oomdoc.runners.subjects import Model
+from oomdoc.messages.reading import read_failure
+from oomdoc.record.options import Options
+from oomdoc.search.devices import Bench
+from oomdoc.system.errors import MeasureError
+from oomdoc.system.units import GIB, MIB
+from oomdoc.trials.outcome import Outcome
+from oomdoc.trials.runner import Listener
+from oomdoc.trials.subjects import Model
 
 ROOT = Path(__file__).resolve().parent.parent
 MODELS, SCRIPT, RESNET = "benchmarks/gpu_check_models.py", "benchmarks/gpu_check_script.py", "sample_models/resnet50.py"

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.gpu_check_models import VGG
-from oomdoc.core.cards import Card
-from oomdoc.engines.cuda.survey import survey
 from oomdoc.engines.virtual import runtime
+from oomdoc.record.cards import Card
+from oomdoc.trials.survey import survey
 from sample_models.resnet50 import ResNet50
 
 BATCH = 16

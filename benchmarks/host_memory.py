@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.speed import LLAMA_8B
-from oomdoc.core.units import format_bytes
+from oomdoc.system.units import format_bytes
 
 LLAMA_70B = LLAMA_8B | {
     "hidden_size": 8192,

@@ -16,10 +16,10 @@ from pathlib import Path
 
 from playwright.sync_api import Browser, sync_playwright
 
-from oomdoc.core import record_json
-from oomdoc.core.record import ModuleUse, Peak, Record
-from oomdoc.core.units import MIB
+from oomdoc.record import record_json
+from oomdoc.record.schema import ModuleUse, Peak, Record
 from oomdoc.reports import html
+from oomdoc.system.units import MIB
 
 EVENTS, TENSORS_PER_STEP, LAYERS = 1_000_000, 500, 2000
 AFTER_PAINT = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"

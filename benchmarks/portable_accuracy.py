@@ -18,13 +18,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from oomdoc.core.cards import Card, find_card, unlimited
-from oomdoc.core.options import Options
-from oomdoc.core.outcome import Outcome
 from oomdoc.engines.choose import BY_NAME
 from oomdoc.engines.launch import Launch
-from oomdoc.runners.protocol import Job, Trial
-from oomdoc.runners.subjects import Model
+from oomdoc.record.cards import Card, find_card, unlimited
+from oomdoc.record.options import Options
+from oomdoc.trials.outcome import Outcome
+from oomdoc.trials.protocol import Job, Trial
+from oomdoc.trials.subjects import Model
 
 ROOT = Path(__file__).resolve().parent.parent
 MEDIAN_TARGET, WORST_TARGET = 0.02, 0.10
@@ -99,7 +99,7 @@ def serve(file: str) -> None:
     import torch
     import torch._dynamo
 
-    from oomdoc.runners.model import ModelTrials
+    from oomdoc.trials.model import ModelTrials
 
     name, cases, card = pickle.loads(Path(file).read_bytes())
     BY_NAME[name].prepare()
@@ -124,7 +124,7 @@ def serve(file: str) -> None:
 
 
 def _forked(function: Callable[..., Outcome], *args: object) -> Outcome:
-    from oomdoc.measure.failures import outcome_of_error
+    from oomdoc.watcher.failures import outcome_of_error
 
     with tempfile.TemporaryFile() as file:
         if not (pid := os.fork()):

@@ -5,23 +5,23 @@ PYTEST_DONT_REWRITE: the guard imports it before pytest starts, which would othe
 
 import importlib
 
-from oomdoc.core.version import __version__
+from oomdoc.system.version import __version__
 
 TYPE_CHECKING = False  # even `typing` takes a while to import
 if TYPE_CHECKING:
     from oomdoc.api import probe, watch
-    from oomdoc.core.errors import MeasureError, OomdocError, UsageError
-    from oomdoc.core.record import Record
+    from oomdoc.record.schema import Record
+    from oomdoc.system.errors import MeasureError, OomdocError, UsageError
 
 __all__ = ["MeasureError", "OomdocError", "Record", "UsageError", "__version__", "probe", "watch"]
-_HOMES = {"probe": "api", "watch": "api", "Record": "core.record"}
+_HOMES = {"probe": "api", "watch": "api", "Record": "record.schema"}
 
 
 def __getattr__(name: str) -> object:
     """Imported on use: this file runs before the command line can catch Ctrl-C, and in every guarded Python."""
     if name not in __all__:
         raise AttributeError(f"module 'oomdoc' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"oomdoc.{_HOMES.get(name, 'core.errors')}"), name)
+    return getattr(importlib.import_module(f"oomdoc.{_HOMES.get(name, 'system.errors')}"), name)
 
 
 def __dir__() -> list[str]:

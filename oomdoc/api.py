@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from oomdoc.core import debug
-from oomdoc.core.errors import UsageError
-from oomdoc.core.options import Options, options_of, parsed
-from oomdoc.core.record import Record
+from oomdoc.record.options import Options, options_of, parsed
+from oomdoc.record.schema import Record
+from oomdoc.system import debug
+from oomdoc.system.errors import UsageError
 
 _FIELDS = {each.keyword or name: name for name, each in options_of("probe").items() if name != "arguments"}
 
@@ -33,9 +33,9 @@ def probe(
     The keywords are that command's flags and hooks. A job that does not fit is a result, in `record.fits`;
     `OomdocError` is raised where the command would exit with 2 or 3.
     """
-    from oomdoc.probing.probe import probe as run_probe
-    from oomdoc.runners.runner import Listener
-    from oomdoc.runners.subjects import Model
+    from oomdoc.search.probe import probe as run_probe
+    from oomdoc.trials.runner import Listener
+    from oomdoc.trials.subjects import Model
 
     debug.start_logging()
     options = _options({"size": size, "batch": batch, **flags})
@@ -43,7 +43,7 @@ def probe(
     hooks = {name: hook for name, hook in given.items() if hook}
     listener = Listener(on_output=lambda line: print(line, file=sys.stderr))
     if not isinstance(model, str | os.PathLike):
-        from oomdoc.runners.shipping import name_of, pickled_target
+        from oomdoc.trials.pickling import name_of, pickled_target
 
         subject = Model(pickled_target(model, args or {}, hooks), tuple(map(os.path.abspath, sys.path)))
         return run_probe(dataclasses.replace(options, target=name_of(model)), listener, subject)
@@ -83,7 +83,7 @@ class Watch:
 def watch(report: bool = True) -> Iterator[Watch]:
     """`oomdoc run` for a block of code, on this process's GPU. An exception passes through, after the report."""
     from oomdoc.reports.terminal import display
-    from oomdoc.watching.session import Block
+    from oomdoc.trials.run.session import Block
 
     debug.start_logging()
     block, result, error = Block(), Watch(), None

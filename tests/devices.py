@@ -5,8 +5,8 @@ import subprocess
 import sys
 import textwrap
 
-from oomdoc.core.units import MIB
 from oomdoc.engines.virtual import build
+from oomdoc.system.units import MIB
 
 
 def as_real_gpu(total_mib=24576, context_mib=260, other_mib=0, **more):

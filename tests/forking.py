@@ -21,10 +21,10 @@ from pathlib import Path
 
 LIBRARIES = ("torchvision", "lightning", "timm", "transformers.modeling_utils")
 _ALWAYS = (
-    "torch._dynamo", "oomdoc.cli.commands", "oomdoc.checking.check", "oomdoc.reports.terminal", "oomdoc.runners.model",
-    "oomdoc.watching.session", "oomdoc.runners.scripts.trials", "oomdoc.engines.virtual.runtime",
+    "torch._dynamo", "oomdoc.cli.commands", "oomdoc.check.check", "oomdoc.reports.terminal", "oomdoc.trials.model",
+    "oomdoc.trials.run.session", "oomdoc.trials.script", "oomdoc.engines.virtual.runtime",
 )  # fmt: skip
-_STARTERS = ("oomdoc.runners.client", "oomdoc.watching.run")
+_STARTERS = ("oomdoc.trials.client", "oomdoc.trials.run.launch")
 # Under this file's own name, its frames would pass for the user's code.
 _START = (
     f"exec(compile(open({__file__!r}).read(), '<forking>', 'exec'), {{'__file__': '<forking>', '__name__': 'server'}})"

@@ -3,8 +3,8 @@
 import dataclasses
 from dataclasses import replace
 
-from oomdoc.core import record as r
-from oomdoc.core.units import GIB
+from oomdoc.record import schema as r
+from oomdoc.system.units import GIB
 
 HOSTILE = "</script><img src=x onerror=alert(1)>\"' onfocus='alert(2)' {{7*7}} &amp;"
 _HALF_GIB = GIB // 2

@@ -12,9 +12,9 @@ import traceback
 import cloudpickle
 import pytest
 
-from oomdoc.core.cards import find_card
 from oomdoc.engines.virtual import build
-from oomdoc.runners.protocol import receive, send
+from oomdoc.record.cards import find_card
+from oomdoc.trials.protocol import receive, send
 
 HANG_SECONDS = 240
 

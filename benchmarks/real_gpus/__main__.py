@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.real_gpus.libraries import environment_with
 from benchmarks.real_gpus.rows import Row, Table
-from oomdoc.core.units import MIB
+from oomdoc.system.units import MIB
 
 TABLE = Table(file="cases.csv", script="replay.py")
 MEAN_ERROR_TARGETS = {"allocated": 0.006, "reserved": 0.035, "device": 0.03}

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.real_gpus.rows import Row, Table
-from oomdoc.core.units import MIB
+from oomdoc.system.units import MIB
 
 TABLE = Table(file="finetunes.csv", script="replay_finetune.py")
 FIRM_ERROR_TARGET = 0.03

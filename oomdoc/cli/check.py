@@ -8,10 +8,10 @@ import typer
 from oomdoc.cli.output import Verbose
 from oomdoc.cli.progress import listening
 from oomdoc.cli.wrong_file import redirection
-from oomdoc.core.errors import UsageError
+from oomdoc.system.errors import UsageError
 
 if TYPE_CHECKING:
-    from oomdoc.checking.check import Result
+    from oomdoc.check.check import Result
 
 
 def check(
@@ -28,8 +28,8 @@ def check(
     """Measure a baseline's job again, and fail if its memory has grown."""
     from rich.console import Group
 
-    from oomdoc.checking.check import Unchecked, check_baseline
-    from oomdoc.checking.limits import parse_limits
+    from oomdoc.check.check import Unchecked, check_baseline
+    from oomdoc.check.limits import parse_limits
     from oomdoc.reports import check as reports
     from oomdoc.reports.terminal import show
     from oomdoc.reports.wording import printable

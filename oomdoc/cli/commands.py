@@ -7,10 +7,10 @@ import typer
 
 from oomdoc.cli import check, explain, fit, gpus, probe, run, streams
 from oomdoc.cli.wrong_file import refuse_wrong_file
-from oomdoc.core import debug
-from oomdoc.core.errors import InternalError, OomdocError, UsageError
-from oomdoc.core.signals import stop_signals
-from oomdoc.core.version import __version__
+from oomdoc.system import debug
+from oomdoc.system.errors import InternalError, OomdocError, UsageError
+from oomdoc.system.signals import stop_signals
+from oomdoc.system.version import __version__
 
 _BROKEN_PIPE = 141
 

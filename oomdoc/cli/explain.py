@@ -9,8 +9,8 @@ import typer
 
 from oomdoc.cli.output import HtmlPath, JsonPath, Output, Verbose
 from oomdoc.cli.wrong_file import reading_for_explain
-from oomdoc.core.errors import UsageError
-from oomdoc.core.record import Record
+from oomdoc.record.schema import Record
+from oomdoc.system.errors import UsageError
 
 
 def explain(
@@ -31,11 +31,11 @@ def explain(
 
 
 def _explained(file: Path) -> Record:
-    from oomdoc.core import record_json
-    from oomdoc.diagnose.message import explain_log
-    from oomdoc.diagnose.snapshot import explain_snapshot
-    from oomdoc.readers.logs import Log
-    from oomdoc.readers.source import name_of, read_source
+    from oomdoc.explain.logs import Log
+    from oomdoc.explain.message_findings import explain_log
+    from oomdoc.explain.snapshot_findings import explain_snapshot
+    from oomdoc.explain.source import name_of, read_source
+    from oomdoc.record import record_json
 
     content = read_source(file)
     if isinstance(content, Record):

@@ -7,8 +7,8 @@ from oomdoc.cli.flags import with_options
 from oomdoc.cli.output import HtmlPath, JsonPath, Output, SnapshotPath, Verbose
 from oomdoc.cli.progress import listening
 from oomdoc.cli.wrong_file import hint_for_model, refuse_wrong_file
-from oomdoc.core.errors import MeasureError, UsageError
-from oomdoc.core.options import Options
+from oomdoc.record.options import Options
+from oomdoc.system.errors import MeasureError, UsageError
 
 
 @with_options
@@ -30,7 +30,7 @@ def fit(
     It runs the unmodified script in short trials, which change none of your files. oomdoc's flags go before the
     script. In the script's own arguments, {batch} and {size} stand for --batch and --size.
     """
-    from oomdoc.probing.fit import fit as run_fit
+    from oomdoc.search.fit import fit as run_fit
 
     if not command[0]:
         raise UsageError("Name a script, such as: oomdoc fit train.py")

@@ -1,4 +1,4 @@
-"""A command's flags, made from the declarations in core/options.py."""
+"""A command's flags, made from the declarations in record/options.py."""
 
 import functools
 import inspect
@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from oomdoc.core.options import Declaration, Options, options_of, parsed
+from oomdoc.record.options import Declaration, Options, options_of, parsed
 
 Command = Callable[..., None]
 

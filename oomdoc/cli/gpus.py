@@ -1,11 +1,11 @@
-from oomdoc.core.units import format_bytes
+from oomdoc.system.units import format_bytes
 
 
 def gpus() -> None:
     """List the cards that can be simulated."""
     from rich.console import Group
 
-    from oomdoc.core.cards import DEFAULT_CARD, catalogue
+    from oomdoc.record.cards import DEFAULT_CARD, catalogue
     from oomdoc.reports.sections import columns, heading, text
     from oomdoc.reports.terminal import show
 

@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 from oomdoc.cli.overwriting import HTML, JSON, SNAPSHOT, Format, check_output
-from oomdoc.core.errors import UsageError
-from oomdoc.core.files import is_stream, write_atomically
-from oomdoc.core.record import Record
+from oomdoc.record.schema import Record
+from oomdoc.system.errors import UsageError
+from oomdoc.system.files import is_stream, write_atomically
 
 JsonPath = Annotated[Path | None, typer.Option("--json", metavar="FILE|-", help="Write the record as JSON.")]
 HtmlPath = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write the report as one web page.")]
@@ -56,7 +56,7 @@ class Output:
 
     def deliver(self, record: Record) -> None:
         """Write the files and print the report. The record's paths are relative to the working folder."""
-        from oomdoc.core import record_json
+        from oomdoc.record import record_json
         from oomdoc.reports import terminal
 
         try:
@@ -75,7 +75,7 @@ class Output:
     @staticmethod
     def save_json(record: Record, path: Path) -> None:
         """Its paths become relative to the file, so that a baseline travels with its code."""
-        from oomdoc.core import record_json
+        from oomdoc.record import record_json
 
         check_output(path, JSON)  # again, since a script on a real card may have written there meanwhile
         write_atomically(path, record_json.dumps(record_json.rebased(record, Path.cwd(), path.resolve().parent)))

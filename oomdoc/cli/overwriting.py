@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from oomdoc.core.errors import UsageError
-from oomdoc.core.files import check_writable, decode
-from oomdoc.core.units import MIB
+from oomdoc.system.errors import UsageError
+from oomdoc.system.files import check_writable, decode
+from oomdoc.system.units import MIB
 
 _SAMPLE_BYTES = MIB
 _KINDS = {

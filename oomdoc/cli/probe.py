@@ -7,8 +7,8 @@ from oomdoc.cli.flags import with_options
 from oomdoc.cli.output import HtmlPath, JsonPath, Output, SnapshotPath, Verbose
 from oomdoc.cli.progress import listening
 from oomdoc.cli.wrong_file import refuse_wrong_file
-from oomdoc.core.options import Options
-from oomdoc.core.targets import split_target
+from oomdoc.jobs.model.loading.targets import split_target
+from oomdoc.record.options import Options
 
 _TARGET = "model.py, model.py:Name, package.module:name, torchvision:resnet50, timm:NAME, hf:NAME or diffusers:NAME."
 
@@ -23,7 +23,7 @@ def probe(
     verbose: Verbose = False,
 ) -> None:
     """Measure a model: what fits, where the memory goes, and what helps."""
-    from oomdoc.probing.probe import probe as run_probe
+    from oomdoc.search.probe import probe as run_probe
 
     refuse_wrong_file("probe", target)
     output = Output(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from oomdoc.runners.runner import Listener
+    from oomdoc.trials.runner import Listener
 
 
 @contextlib.contextmanager
@@ -15,7 +15,7 @@ def listening() -> Iterator["Listener"]:
 
     from oomdoc.reports.terminal import console_for
     from oomdoc.reports.wording import printable
-    from oomdoc.runners.runner import Listener
+    from oomdoc.trials.runner import Listener
 
     if not sys.stderr.isatty():
         yield Listener(on_output=lambda line: print(printable(line), file=sys.stderr, flush=True))

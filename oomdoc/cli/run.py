@@ -8,9 +8,9 @@ from oomdoc.cli.flags import with_options
 from oomdoc.cli.output import HtmlPath, JsonPath, Output, SnapshotPath, Verbose
 from oomdoc.cli.overwriting import SNAPSHOT
 from oomdoc.cli.wrong_file import hint_for_model, refuse_wrong_file
-from oomdoc.core.errors import UsageError
-from oomdoc.core.options import Options
-from oomdoc.core.record import Record
+from oomdoc.record.options import Options
+from oomdoc.record.schema import Record
+from oomdoc.system.errors import UsageError
 
 
 @with_options
@@ -35,11 +35,11 @@ def run(
 
     oomdoc's flags go before the script; all that follows the script is its own.
     """
-    from oomdoc.core.validation import check_options
     from oomdoc.engines.choose import choose
-    from oomdoc.runners.real import usable_choice
-    from oomdoc.watching.ranks import Ranks
-    from oomdoc.watching.run import Request, check, run_script
+    from oomdoc.jobs.validation import check_options
+    from oomdoc.trials.real import usable_choice
+    from oomdoc.trials.run.launch import Request, check, run_script
+    from oomdoc.trials.run.ranks import Ranks
 
     if not command[0]:
         raise UsageError("Name a script, such as: oomdoc run train.py")

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from oomdoc.core.errors import UsageError
-from oomdoc.core.files import decode
-from oomdoc.core.targets import LIBRARIES, split_target
-from oomdoc.core.units import MIB
+from oomdoc.jobs.model.loading.targets import LIBRARIES, split_target
+from oomdoc.system.errors import UsageError
+from oomdoc.system.files import decode
+from oomdoc.system.units import MIB
 
 _HEAD_BYTES = MIB
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".onnx", ".gguf", ".h5")

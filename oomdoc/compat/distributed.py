@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from oomdoc.compat import patches
-from oomdoc.core.errors import UsageError
+from oomdoc.system.errors import UsageError
 
 SHARDING_FILES = re.compile(r"distributed.(_composable.)?fsdp|deepspeed.runtime.zero|nn.parallel.replicate")
 SHARDING_BUFFERS = {  # by the function that allocates them

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from oomdoc.core.errors import models_fault
 from oomdoc.engines.policy import is_integral
+from oomdoc.system.errors import models_fault
 
 Limit = tuple[torch.Tensor, int, int, str]  # indices, the lowest allowed, how many there are, of what
 

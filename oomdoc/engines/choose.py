@@ -5,18 +5,18 @@ import os
 import re
 from dataclasses import dataclass
 
-from oomdoc.core.cards import DEFAULT_CARD, NCCL_BYTES, Card, capped, find_card
-from oomdoc.core.errors import MeasureError, UsageError
-from oomdoc.core.options import Options
-from oomdoc.core.outcome import Outcome, RealCard
-from oomdoc.core.record import Device, Process
-from oomdoc.core.units import format_bytes
 from oomdoc.engines.cuda import nvml, troubles
 from oomdoc.engines.cuda.engine import CudaEngine
 from oomdoc.engines.engine import Engine
 from oomdoc.engines.portable.engine import PortableEngine
 from oomdoc.engines.virtual import build, ranks
 from oomdoc.engines.virtual.engine import VirtualEngine
+from oomdoc.record.cards import DEFAULT_CARD, NCCL_BYTES, Card, RealCard, capped, find_card
+from oomdoc.record.options import Options
+from oomdoc.record.schema import Device, Process
+from oomdoc.system.errors import MeasureError, UsageError
+from oomdoc.system.units import format_bytes
+from oomdoc.trials.outcome import Outcome
 
 CUDA, VIRTUAL, PORTABLE = CudaEngine(), VirtualEngine(), PortableEngine()
 BY_NAME = {engine.name: engine for engine in (CUDA, VIRTUAL, PORTABLE)}

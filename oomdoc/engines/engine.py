@@ -7,10 +7,10 @@ import sys
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from oomdoc.core.cards import Card
+from oomdoc.record.cards import Card
 
 if TYPE_CHECKING:
-    from oomdoc.measure.meter import Meter
+    from oomdoc.engines.meter import Meter
 
 
 class Engine(abc.ABC):

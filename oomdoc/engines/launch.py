@@ -5,12 +5,12 @@ import sys
 from collections.abc import MutableMapping
 from pathlib import Path
 
-from oomdoc.core.compiling import prepended
-from oomdoc.core.options import Options
 from oomdoc.engines.engine import Engine
 from oomdoc.engines.virtual import build
 from oomdoc.guard import native
 from oomdoc.guard.outside import Guard
+from oomdoc.record.options import Options
+from oomdoc.system.compiling import prepended
 
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 

@@ -12,7 +12,7 @@ import torch
 
 from oomdoc.compat.autograd import in_plain_backward
 from oomdoc.compat.dispatch import OpOverload
-from oomdoc.core.frames import shown_path
+from oomdoc.system.frames import shown_path
 
 MAX_INTEGERS = 1 << 24  # the most elements that are ever computed
 # Limits in elements, lower than for integers and masks, which steer programs.

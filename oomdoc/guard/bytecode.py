@@ -5,8 +5,8 @@ import os
 import shutil
 from pathlib import Path
 
-from oomdoc.core import frames
 from oomdoc.guard.shadow import Shadow, real_path
+from oomdoc.system import frames
 
 
 def keep_libraries_bytecode(shadow: Shadow) -> None:

@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from oomdoc.compat import guarding
-from oomdoc.core import frames
-from oomdoc.core.errors import models_fault
 from oomdoc.guard import caches, stopped
 from oomdoc.guard.commands import Words, only_reads, program_of, simple_commands
 from oomdoc.guard.diverting import WRITING_FLAGS, Diversion, path_of_reader, real_files, sees_real_files
 from oomdoc.guard.overlay import Overlay
 from oomdoc.guard.shadow import Shadow
+from oomdoc.system import frames
+from oomdoc.system.errors import models_fault
 
 # Python's audit events that change a file, with the positions of their paths and of their folders' descriptors.
 _CHANGES = {

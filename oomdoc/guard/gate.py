@@ -9,10 +9,10 @@ import struct
 import threading
 from pathlib import Path
 
-from oomdoc.core import debug
 from oomdoc.guard import held_calls, questions
 from oomdoc.guard.questions import GO_AHEAD, HEAD, Address
 from oomdoc.guard.rules import REFUSED, Rules
+from oomdoc.system import debug
 
 _MAX_QUESTION_BYTES = 1 << 15
 

@@ -3,7 +3,7 @@
 import functools
 from pathlib import Path
 
-from oomdoc.core import compiling, debug
+from oomdoc.system import compiling, debug
 
 _SOURCES = Path(__file__).with_name("csrc")
 _LIBRARY = "liboomdoc_guard.so"

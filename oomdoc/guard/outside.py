@@ -9,10 +9,6 @@ import threading
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from oomdoc.core import scratch
-from oomdoc.core.compiling import prepended
-from oomdoc.core.errors import MeasureError
-from oomdoc.core.units import MIB
 from oomdoc.guard import trackers
 from oomdoc.guard.bytecode import keep_libraries_bytecode
 from oomdoc.guard.caches import download_caches, is_hub_ref
@@ -20,6 +16,10 @@ from oomdoc.guard.family import Family
 from oomdoc.guard.rules import Rules
 from oomdoc.guard.shadow import Shadow
 from oomdoc.guard.stopped import Prevented
+from oomdoc.system import scratch
+from oomdoc.system.compiling import prepended
+from oomdoc.system.errors import MeasureError
+from oomdoc.system.units import MIB
 
 _STARTUP = Path(__file__).with_name("startup")
 # A Unix socket's path holds 108 bytes, and multiprocessing or Ray add up to about 70 to TMPDIR.

@@ -8,9 +8,9 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
-from oomdoc.core.errors import models_fault
 from oomdoc.guard.caches import is_download
 from oomdoc.guard.shadow import DELETED, ORIGIN_MARK, Shadow, read_origin, real_path
+from oomdoc.system.errors import models_fault
 
 _MAX_SYMLINKS = 40
 _PROCESS_FOLDER = re.compile(r"/proc/(\d+)")

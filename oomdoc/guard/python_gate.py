@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from oomdoc.compat import guarding
-from oomdoc.core.errors import models_fault
 from oomdoc.guard import reads, stopped
 from oomdoc.guard.questions import GO_AHEAD, Address, Caller
 from oomdoc.guard.rules import Rules
+from oomdoc.system.errors import models_fault
 
 
 class PythonGate:

@@ -12,12 +12,12 @@ from typing import Any
 
 import psutil
 
-from oomdoc.core.signals import signal_name
 from oomdoc.guard import stopped
 from oomdoc.guard.family import NO_TRIAL, Family
 from oomdoc.guard.programs import bypasses_libc
 from oomdoc.guard.questions import DONE, GO_AHEAD, Address, Caller
 from oomdoc.guard.seccomp import kill_unasked
+from oomdoc.system.signals import signal_name
 
 REFUSED = -errno.EACCES
 _NO_SERVER = -errno.ECONNREFUSED  # clients give up on this at once, where wget would retry EACCES for minutes

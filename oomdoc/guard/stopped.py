@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from oomdoc.core.units import first_few, format_bytes
+from oomdoc.system.units import first_few, format_bytes
 
 CONNECTION = "connection"  # to a server or daemon
 UPLOAD = "upload"  # an HTTP write from Python

@@ -14,8 +14,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from oomdoc.compat import guarding
-from oomdoc.core.errors import models_fault
 from oomdoc.guard.reads import in_http_client
+from oomdoc.system.errors import models_fault
 
 _READING_METHODS = ("GET", "HEAD", "OPTIONS", "CONNECT", "PROPFIND")
 # Requests that only read though their method says otherwise, and that downloads need.

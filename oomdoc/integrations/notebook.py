@@ -5,11 +5,11 @@ import sys
 import traceback
 from typing import TYPE_CHECKING, Any
 
-from oomdoc.core.units import MIB, format_bytes
 from oomdoc.reports.terminal import display
+from oomdoc.system.units import MIB, format_bytes
 
 if TYPE_CHECKING:
-    from oomdoc.watching.session import Block
+    from oomdoc.trials.run.session import Block
 
 
 class _Extension:
@@ -29,12 +29,12 @@ class _Extension:
     def _start(self) -> None:
         self._is_waiting = False
         if self._in_cell and not self._session:
-            from oomdoc.watching.session import Block
+            from oomdoc.trials.run.session import Block
 
             self._session = Block()
 
     def after_cell(self, result: Any = None) -> None:
-        from oomdoc.measure.failures import out_of_memory_in
+        from oomdoc.watcher.failures import out_of_memory_in
 
         session, self._session, self._in_cell = self._session, None, False
         error = getattr(result, "error_in_exec", None)
@@ -49,7 +49,7 @@ class _Extension:
         """IPython keeps the last traceback for %debug, and with it every variable of every call in it."""
         import torch
 
-        from oomdoc.measure.failures import chain_of
+        from oomdoc.watcher.failures import chain_of
 
         before_bytes = torch.cuda.memory_allocated()
         for each in chain_of(error):

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from oomdoc.engines.choose import Choice
-from oomdoc.runners.execution import after_import
+from oomdoc.jobs.command.execution import after_import
 
 CHANNEL_VARIABLE = "OOMDOC_PYTEST_CHANNEL"
 

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import pytest
 from rich.console import Group
 
-from oomdoc.core.errors import UsageError
-from oomdoc.core.record import Record
-from oomdoc.core.units import MIB, format_bytes, parse_bytes
 from oomdoc.integrations.pytest_plugin import MARKER
+from oomdoc.record.schema import Record
 from oomdoc.reports import sections, terminal, wording
+from oomdoc.system.errors import UsageError
+from oomdoc.system.units import MIB, format_bytes, parse_bytes
 
 if TYPE_CHECKING:
-    from oomdoc.watching.session import Block
+    from oomdoc.trials.run.session import Block
 
 _NO_GPU = f"{MARKER} needs a GPU. To simulate one: pytest --oomdoc-gpu 'RTX 3090'"
 _NOT_TENSORS = ("workspace", "cache", "context")
@@ -56,7 +56,7 @@ class Limits:
         if not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason=_NO_GPU))
             return
-        from oomdoc.watching.session import Block
+        from oomdoc.trials.run.session import Block
 
         for name in _POSTMORTEM:  # the last failure's traceback holds its tensors
             vars(sys).pop(name, None)
@@ -117,7 +117,7 @@ def _tensor_bytes(record: Record) -> int:
 
 
 def _explain_if_out_of_memory(item: pytest.Item, block: "Block", error: BaseException) -> None:
-    from oomdoc.measure.failures import out_of_memory_in
+    from oomdoc.watcher.failures import out_of_memory_in
 
     if not out_of_memory_in(error):
         block.stop()

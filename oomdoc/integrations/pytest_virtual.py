@@ -12,14 +12,14 @@ from pathlib import Path
 
 import pytest
 
-from oomdoc.core.errors import OomdocError
-from oomdoc.core.options import Options
-from oomdoc.core.signals import signal_name
 from oomdoc.engines.choose import VIRTUAL, Choice, choose
 from oomdoc.engines.launch import Launch
 from oomdoc.integrations.pytest_child import CHANNEL_VARIABLE, Order
 from oomdoc.integrations.pytest_plugin import CHILD_PLUGIN, MARKER, marked
-from oomdoc.runners.processes import kill_tree
+from oomdoc.record.options import Options
+from oomdoc.system.errors import OomdocError
+from oomdoc.system.processes import kill_tree
+from oomdoc.system.signals import signal_name
 
 _EXIT_SECONDS = 20
 _LOG_CHARACTERS = 3000

@@ -1,9 +1,9 @@
 """The terminal's tables of stages and of the frontier."""
 
-from oomdoc.core.record import Record
-from oomdoc.core.units import format_bytes
+from oomdoc.record.schema import Record
 from oomdoc.reports import frontier, sections, stages
 from oomdoc.reports.sections import Section, columns, heading, indented, text
+from oomdoc.system.units import format_bytes
 
 _LINE_CELLS = 80
 _VERBOSE_ROWS = 12

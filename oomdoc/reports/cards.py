@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from oomdoc.core.record import CardCeiling, Record
-from oomdoc.core.units import format_bytes
+from oomdoc.record.schema import CardCeiling, Record
+from oomdoc.system.units import format_bytes
 
 
 class Row(NamedTuple):

@@ -6,13 +6,13 @@ from pathlib import PurePath
 
 from rich.text import Text
 
-from oomdoc.checking.blame import Growth
-from oomdoc.checking.check import Checked, Result, Unchecked
-from oomdoc.checking.compare import Comparison
-from oomdoc.core.units import MIB, counted, format_bytes, format_shape
+from oomdoc.check.blame import Growth
+from oomdoc.check.check import Checked, Result, Unchecked
+from oomdoc.check.compare import Comparison
 from oomdoc.reports import close_call, left_out, wording
 from oomdoc.reports.paths import short_names
 from oomdoc.reports.sections import Section, columns, hanging, heading, indented, shortened, text
+from oomdoc.system.units import MIB, counted, format_bytes, format_shape
 
 _ROWS = 5
 _COLOURS = {"✓": "green", "!": "yellow", "✗": "red"}

@@ -1,6 +1,6 @@
 """The words for a simulated verdict that is too near the card's limit to promise."""
 
-from oomdoc.core.record import Fix, Record
+from oomdoc.record.schema import Fix, Record
 
 
 def warning(record: Record) -> str:

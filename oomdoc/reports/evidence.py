@@ -1,8 +1,8 @@
 """Sentences about who holds the memory and what failed, which the terminal and the page share."""
 
-from oomdoc.core.record import Holder, Record
-from oomdoc.core.units import counted, format_bytes, format_shape
+from oomdoc.record.schema import Holder, Record
 from oomdoc.reports import wording
+from oomdoc.system.units import counted, format_bytes, format_shape
 
 _UNNAMED = {
     "graph": "autograd",

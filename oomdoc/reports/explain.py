@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from rich.text import Text
 
-from oomdoc.core.frames import short_path
-from oomdoc.core.record import Category, Record
-from oomdoc.core.units import first_few, format_bytes
+from oomdoc.record.schema import Category, Record
 from oomdoc.reports import sections, wording
 from oomdoc.reports.sections import Section, columns, hanging, heading, indented, text
+from oomdoc.system.frames import short_path
+from oomdoc.system.units import first_few, format_bytes
 
 MEANINGS = {
     # Who held the card, from a message

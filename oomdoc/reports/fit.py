@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from oomdoc.core.record import CATEGORIES, Fix, Record
-from oomdoc.core.units import format_bytes
+from oomdoc.record.schema import CATEGORIES, Fix, Record
 from oomdoc.reports import breakdown, close_call, fit_wording, sections, wording
 from oomdoc.reports.probe import mark_of, recipe
 from oomdoc.reports.screen import first_that_fits, in_sequence
 from oomdoc.reports.sections import Section, columns, heading, indented, text
+from oomdoc.system.units import format_bytes
 
 
 class _Layout(NamedTuple):

@@ -2,9 +2,9 @@
 
 from pathlib import PurePath
 
-from oomdoc.core.record import Knob, Record
-from oomdoc.core.units import format_bytes
+from oomdoc.record.schema import Knob, Record
 from oomdoc.reports import close_call
+from oomdoc.system.units import format_bytes
 
 
 def outcome(record: Record, need: str) -> str:

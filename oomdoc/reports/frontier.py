@@ -1,7 +1,7 @@
 """The largest batch at several sizes, in the words that the terminal and the page share."""
 
-from oomdoc.core.record import FrontierPoint, Record
-from oomdoc.core.units import format_shape
+from oomdoc.record.schema import FrontierPoint, Record
+from oomdoc.system.units import format_shape
 
 _NOTHING = {"model": "refused", "search": "unknown"}
 _MARKS = {"model": "the model takes no more", "index": "a kernel's index limit", "search": "the search stopped there"}

@@ -2,8 +2,8 @@
 
 import shlex
 
-from oomdoc.core.record import LeftOut, Record
-from oomdoc.core.targets import split_target
+from oomdoc.jobs.model.loading.targets import split_target
+from oomdoc.record.schema import LeftOut, Record
 
 TITLE = "Left out, so the figures are a lower bound"
 

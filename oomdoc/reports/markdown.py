@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from oomdoc.checking.blame import Growth
-from oomdoc.checking.check import Checked, Result, Unchecked
-from oomdoc.core.targets import split_target
+from oomdoc.check.blame import Growth
+from oomdoc.check.check import Checked, Result, Unchecked
+from oomdoc.jobs.model.loading.targets import split_target
 from oomdoc.reports import check
 from oomdoc.reports.wording import printable
 

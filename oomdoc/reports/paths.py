@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from oomdoc.core.files import relative_path
-from oomdoc.core.record import Record
+from oomdoc.record.schema import Record
+from oomdoc.system.files import relative_path
 
 _PATH_KEYS = ("file", "target")
 _SENTENCE_KEYS = ("message", "evidence", "cure", "title", "code", "notes", "tried", "missed", "what")

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from oomdoc.core.record import CATEGORIES, Fix, Record
-from oomdoc.core.units import format_bytes, format_range
+from oomdoc.record.schema import CATEGORIES, Fix, Record
 from oomdoc.reports import breakdown, cards, close_call, left_out, sections, wording
 from oomdoc.reports.paths import within
 from oomdoc.reports.screen import first_that_fits, in_sequence
 from oomdoc.reports.sections import Section, columns, heading, indented, text
+from oomdoc.system.units import format_bytes, format_range
 
 _LEFT_OUT_ROWS = 3
 _UNDER_THE_HEADLINE = ("model", "optimizer", "precision")  # so these guesses are not listed again

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from oomdoc.core.record import CATEGORIES, Record
-from oomdoc.core.units import format_bytes
+from oomdoc.record.schema import CATEGORIES, Record
 from oomdoc.reports import sections, wording
 from oomdoc.reports.screen import first_that_fits
 from oomdoc.reports.sections import Section, columns, heading, text
+from oomdoc.system.units import format_bytes
 
 
 class _Layout(NamedTuple):

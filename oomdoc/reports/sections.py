@@ -7,10 +7,10 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from oomdoc.core.record import Finding, Record, Timeline
-from oomdoc.core.units import first_few, format_bytes, format_shape
+from oomdoc.record.schema import Finding, Record, Timeline
 from oomdoc.reports import evidence, wording
 from oomdoc.reports.paths import within
+from oomdoc.system.units import first_few, format_bytes, format_shape
 
 Section = Iterator[RenderableType]
 

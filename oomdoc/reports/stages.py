@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oomdoc.core.record import Record
-from oomdoc.core.units import format_bytes
+from oomdoc.record.schema import Record
+from oomdoc.system.units import format_bytes
 
 Layer = tuple[tuple[str, ...], int]  # the parts of its name, and its own bytes
 

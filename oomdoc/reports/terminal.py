@@ -6,9 +6,9 @@ import sys
 
 from rich.console import Console, Group
 
-from oomdoc.core.errors import UsageError
-from oomdoc.core.record import Record
+from oomdoc.record.schema import Record
 from oomdoc.reports.paths import with_short_paths
+from oomdoc.system.errors import UsageError
 
 _WIDTH = 80
 _NARROWEST = 20

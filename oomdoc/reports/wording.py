@@ -4,9 +4,9 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from oomdoc.core.record import REAL_ENGINE, Ceilings, Finding, Record, Workload
-from oomdoc.core.units import counted, first_few, format_bytes, format_count, format_range, format_shape
+from oomdoc.record.schema import REAL_ENGINE, Ceilings, Finding, Record, Workload
 from oomdoc.reports import close_call, fit_wording, left_out
+from oomdoc.system.units import counted, first_few, format_bytes, format_count, format_range, format_shape
 
 ENGINES = {
     "cuda": "measured on the GPU",

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from oomdoc.core.units import GIB, MIB
+from oomdoc.system.units import GIB, MIB
 
 pytestmark = pytest.mark.virtual
 

@@ -4,7 +4,7 @@ import pytest
 from conftest import ROOT
 from devices import as_real_gpu
 
-from oomdoc.core.units import GIB, MIB
+from oomdoc.system.units import GIB, MIB
 
 pytestmark = pytest.mark.virtual
 RESNET = ("probe", ROOT / "sample_models/resnet50.py", "--size", 256)

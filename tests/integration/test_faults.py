@@ -11,8 +11,8 @@ import uuid
 import psutil
 import pytest
 
-from oomdoc.core.errors import UsageError
-from oomdoc.core.files import write_atomically
+from oomdoc.system.errors import UsageError
+from oomdoc.system.files import write_atomically
 
 QUICK = ("--gpu", "T4", "--no-search", "--no-fixes")
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
@@ -176,7 +176,7 @@ def test_a_full_disk_loses_nothing(tmp_path):
 
 
 PLANTED = """
-import oomdoc.workload.steps as steps, torch
+import oomdoc.jobs.model.steps as steps, torch
 net = torch.nn.Linear(8, 8)
 ours = "def run(self, batch, size):\\n    {}[batch] if batch > 100 else usual(self, batch, size)"
 names = {"usual": steps.Step.run}

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 from conftest import ROOT
 
-from oomdoc.core.units import MIB
+from oomdoc.system.units import MIB
 
 pytestmark = pytest.mark.virtual
 

@@ -7,7 +7,7 @@ import pytest
 from devices import as_real_gpu
 from forking import LIBRARIES
 
-from oomdoc.core.units import MIB
+from oomdoc.system.units import MIB
 
 pytestmark = pytest.mark.virtual
 

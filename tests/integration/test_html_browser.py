@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from html_records import HOSTILE, MESSAGE, PROBE, RUN, SNAPSHOT, renamed
 
-from oomdoc.core.record import ModuleUse
+from oomdoc.record.schema import ModuleUse
 from oomdoc.reports import html
 
 playwright = pytest.importorskip("playwright.sync_api")

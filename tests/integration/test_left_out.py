@@ -8,10 +8,10 @@ import types
 import pytest
 from forking import probe
 
-from oomdoc.workload import scripts
-from oomdoc.workload.discovery import Found
-from oomdoc.workload.importing import Source
-from oomdoc.workload.left_out import find_left_out
+from oomdoc.jobs.model.left_out import find_left_out
+from oomdoc.jobs.model.loading import scripts
+from oomdoc.jobs.model.loading.discovery import Found
+from oomdoc.jobs.model.loading.importing import Source
 
 HEAD = """
 import copy, torch, torch.nn.functional as F

@@ -12,8 +12,8 @@ import psutil
 import pytest
 from devices import as_real_gpu
 
-from oomdoc.core.units import GIB, MIB
 from oomdoc.engines.choose import CUDA, VIRTUAL
+from oomdoc.system.units import GIB, MIB
 
 pytestmark = pytest.mark.virtual
 QUICK = ("--no-search", "--no-fixes")
@@ -178,9 +178,11 @@ def test_a_librarys_model_is_not_built_whole_in_the_hosts_ram(write, tmp_path):
 def test_such_a_model_still_has_ordinary_values():
     import torch
 
-    from oomdoc.engines import hollow
+    from oomdoc.engines import skip_weight_init
 
-    model = hollow.build_with_shared_values(lambda: torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in "ab")))
+    model = skip_weight_init.build_with_shared_values(
+        lambda: torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in "ab"))
+    )
     assert model[1].weight.std().item() == pytest.approx(0.02, rel=0.05)
     assert torch.linalg.matrix_rank(model[1].weight) > 500
     assert torch.nn.Linear(512, 512).weight.std().item() == pytest.approx((3 * 512) ** -0.5, rel=0.05)  # as ever

@@ -9,7 +9,7 @@ import threading
 import pytest
 from forking import LIBRARIES
 
-from oomdoc.core.units import MIB
+from oomdoc.system.units import MIB
 
 pytestmark = pytest.mark.virtual
 

@@ -6,10 +6,10 @@ import sys
 import forking
 import pytest
 
-from oomdoc.core.cards import NCCL_BYTES
-from oomdoc.core.options import Options
 from oomdoc.engines.choose import VIRTUAL
 from oomdoc.engines.launch import Launch
+from oomdoc.record.cards import NCCL_BYTES
+from oomdoc.record.options import Options
 
 pytestmark = pytest.mark.virtual
 
@@ -131,7 +131,7 @@ FUSABLE = """
 PLAIN_LOOP = """
     import torch
     from model import build_batch, build_model, compute_loss
-    from oomdoc.core import cards
+    from oomdoc.record import cards
     from oomdoc.engines.choose import VIRTUAL
 
     VIRTUAL.open(cards.find_card("3090"))

@@ -9,11 +9,11 @@ import sys
 
 import pytest
 
-from oomdoc.core.allocator import Allocator
-from oomdoc.core.ledger import Ledger
-from oomdoc.core.units import GIB, MIB
 from oomdoc.engines.portable import trace
 from oomdoc.engines.virtual import build
+from oomdoc.system.units import GIB, MIB
+from oomdoc.trace.allocator import Allocator
+from oomdoc.trace.ledger import Ledger
 
 CAPACITY_BYTES = GIB
 TOTAL_BYTES = 8 * GIB  # so that one expandable segment does: the order of several is up to the driver
@@ -23,7 +23,7 @@ TORCH_VERSION = tuple(map(int, importlib.metadata.version("torch").split(".")[:2
 REPLAY_IN_TORCH = """
 import json, sys, torch
 from oomdoc.compat.cuda import configure_allocator
-from oomdoc.core.cards import Card
+from oomdoc.record.cards import Card
 from oomdoc.engines.virtual import runtime
 
 capacity, total, programs = json.load(sys.stdin)

@@ -7,7 +7,7 @@ import forking
 import pytest
 from virtual_process import on_card
 
-from oomdoc.core.units import MIB
+from oomdoc.system.units import MIB
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.virtual
@@ -122,7 +122,7 @@ def test_adapters_and_their_optimizer_take_what_arithmetic_says(probe):
 def test_the_chunked_loss_is_the_models_own(kind):
     import torch
 
-    from oomdoc.techniques.chunked_loss import use_chunked_loss
+    from oomdoc.fixes.chunked_loss import use_chunked_loss
 
     extras = {"gemma2": {"final_logit_softcapping": 0.1}, "mixtral": {"output_router_logits": True}}
     model, ids = tiny(kind, **extras.get(kind, {})), torch.randint(3, 50, (2, 300))
@@ -142,8 +142,8 @@ def test_the_chunked_loss_is_the_models_own(kind):
 def test_the_chunked_loss_refuses_scaled_logits():
     import torch
 
-    from oomdoc.core.errors import UsageError
-    from oomdoc.techniques.chunked_loss import use_chunked_loss
+    from oomdoc.fixes.chunked_loss import use_chunked_loss
+    from oomdoc.system.errors import UsageError
 
     model, ids = tiny("granite", logits_scaling=8.0), torch.ones(1, 4, dtype=torch.int64)
     use_chunked_loss(model)

@@ -8,7 +8,7 @@ import pytest
 from conftest import ROOT
 from devices import run_plainly
 
-from oomdoc.core.units import GIB, MIB
+from oomdoc.system.units import GIB, MIB
 
 pytestmark = pytest.mark.virtual
 SAMPLES = ROOT / "sample_models"

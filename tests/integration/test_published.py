@@ -6,7 +6,7 @@ import pytest
 from conftest import ROOT
 from forking import LIBRARIES
 
-from oomdoc.core.units import MIB
+from oomdoc.system.units import MIB
 
 FOLDER = ROOT / "benchmarks/real_gpus"
 CASES = {row["id"]: row for row in csv.DictReader((FOLDER / "cases.csv").read_text().splitlines())}

@@ -147,7 +147,7 @@ def test_other_runs_load_next_to_nothing(write, tmp_path):
         """
         import sys
         def test_it():
-            assert not {"torch", "rich", "typer", "oomdoc.core.record"} & set(sys.modules)
+            assert not {"torch", "rich", "typer", "oomdoc.record.schema"} & set(sys.modules)
         """,
     )
     done = run_pytest(tmp_path)

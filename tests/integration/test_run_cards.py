@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 from devices import as_real_gpu
 
-from oomdoc.core.units import MIB
+from oomdoc.system.units import MIB
 
 pytestmark = pytest.mark.virtual
 

@@ -10,14 +10,14 @@ import psutil
 import pytest
 from devices import as_real_gpu
 
-from oomdoc.core import scratch
+from oomdoc.system import scratch
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
 WITH_SHORT_GRACE = """
 import sys
 from oomdoc import cli
-from oomdoc.watching import supervisor
+from oomdoc.trials.run import supervisor
 supervisor.GRACE_SECONDS, supervisor.REPORT_SECONDS = 1, int(sys.argv.pop(1))
 cli.main()
 """

@@ -2,7 +2,7 @@
 
 import pytest
 
-from oomdoc.core.units import MIB
+from oomdoc.system.units import MIB
 
 pytestmark = pytest.mark.virtual
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 from virtual_process import on_card
 
-from oomdoc.core.cards import find_card
-from oomdoc.core.units import MIB
 from oomdoc.engines.virtual import runtime, shapes
+from oomdoc.record.cards import find_card
+from oomdoc.system.units import MIB
 
 
 def unknown(*shape, **options):

@@ -8,8 +8,8 @@ import pytest
 import torch
 from virtual_process import on_card
 
-from oomdoc.core.units import GIB, MIB
 from oomdoc.engines.virtual import runtime
+from oomdoc.system.units import GIB, MIB
 
 
 @on_card("T4")

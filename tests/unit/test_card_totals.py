@@ -2,8 +2,8 @@
 
 import pytest
 
-from oomdoc.core.cards import find_card
-from oomdoc.core.units import MIB
+from oomdoc.record.cards import find_card
+from oomdoc.system.units import MIB
 
 GITHUB = "https://github.com"
 PXE_DEPLOY = f"{GITHUB}/itter81/pxe-ai-model-deploy/blob/858817033abad373940b8aa0841045f25191f3bc"

@@ -8,16 +8,15 @@ import pytest
 from conftest import ROOT
 from rich.console import Console, Group
 
-from oomdoc.checking.baseline import load_baseline
-from oomdoc.checking.check import Checked, Unchecked, check_baseline
-from oomdoc.checking.compare import compare
-from oomdoc.checking.edits import disagreement
-from oomdoc.checking.limits import Limits, parse_limits
-from oomdoc.checking.remeasure import pinned_options, require_same_card
-from oomdoc.core import record_json
-from oomdoc.core.errors import MeasureError, UsageError
-from oomdoc.core.options import Options, measuring_flags
-from oomdoc.core.record import (
+from oomdoc.check.baseline import load_baseline
+from oomdoc.check.check import Checked, Unchecked, check_baseline
+from oomdoc.check.compare import compare
+from oomdoc.check.edits import disagreement
+from oomdoc.check.limits import Limits, parse_limits
+from oomdoc.check.remeasure import pinned_options, require_same_card
+from oomdoc.record import record_json
+from oomdoc.record.options import Options, measuring_flags
+from oomdoc.record.schema import (
     Category,
     Device,
     Finding,
@@ -31,9 +30,10 @@ from oomdoc.core.record import (
     Timeline,
     Workload,
 )
-from oomdoc.core.units import GIB, MIB
 from oomdoc.reports import check as reports
 from oomdoc.reports import markdown
+from oomdoc.system.errors import MeasureError, UsageError
+from oomdoc.system.units import GIB, MIB
 
 
 def job(mib=1000, phase="backward", at_failure=False, categories=None, **fields):

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oomdoc.core.units import GIB, MIB
-from oomdoc.diagnose.message import explain_log
-from oomdoc.readers import logs
-from oomdoc.readers.formats import CUES
-from oomdoc.readers.log_lines import squeezed
-from oomdoc.readers.messages import read_failure
+from oomdoc.explain import logs
+from oomdoc.explain.message_findings import explain_log
+from oomdoc.messages.formats import CUES
+from oomdoc.messages.log_lines import squeezed
+from oomdoc.messages.reading import read_failure
 from oomdoc.reports.terminal import as_text
+from oomdoc.system.units import GIB, MIB
 
 
 def explain(text):

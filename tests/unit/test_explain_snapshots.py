@@ -12,12 +12,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oomdoc.core.errors import UsageError
-from oomdoc.core.units import MIB
-from oomdoc.diagnose.snapshot import explain_snapshot
-from oomdoc.readers import source
-from oomdoc.readers.snapshots import device_histories, unpickle
+from oomdoc.explain import source
+from oomdoc.explain.snapshot_findings import explain_snapshot
+from oomdoc.explain.snapshots import device_histories, unpickle
 from oomdoc.reports.terminal import as_text
+from oomdoc.system.errors import UsageError
+from oomdoc.system.units import MIB
 
 TORCH = "C:\\env\\Lib\\site-packages\\torch\\"
 

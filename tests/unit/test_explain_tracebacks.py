@@ -3,9 +3,9 @@
 import pytest
 from test_explain_messages import explain, modern
 
-from oomdoc.core.units import GIB
-from oomdoc.readers.messages import read_message
+from oomdoc.messages.reading import read_message
 from oomdoc.reports.terminal import as_text
+from oomdoc.system.units import GIB
 
 LIB = "/env/lib/python3.11/site-packages/"
 CALL = (LIB + "torch/nn/modules/module.py", "_call_impl", "return forward_call(*args, **kwargs)")

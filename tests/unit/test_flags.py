@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oomdoc.core.cards import catalogue, find_card
-from oomdoc.core.errors import UsageError
-from oomdoc.core.options import Options
-from oomdoc.core.plan import parse_input
-from oomdoc.core.units import GIB, format_bytes, parse_bytes, parse_size
-from oomdoc.core.validation import check_options
+from oomdoc.jobs.plan import parse_input
+from oomdoc.jobs.validation import check_options
+from oomdoc.record.cards import catalogue, find_card
+from oomdoc.record.options import Options
+from oomdoc.system.errors import UsageError
+from oomdoc.system.units import GIB, format_bytes, parse_bytes, parse_size
 
 
 @pytest.mark.parametrize("text", ["6GiB", "6gb", "6 G", "6144MiB", " 6.0GB "])

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oomdoc.core.units import MIB
-from oomdoc.diagnose.growth import Thinned, growth_of
+from oomdoc.system.units import MIB
+from oomdoc.watcher.steps.growth import Thinned, growth_of
 
 BASE = 500 * MIB
 

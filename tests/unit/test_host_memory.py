@@ -2,8 +2,8 @@
 
 import psutil
 
-from oomdoc.core.host_memory import HostMemory, host_memory
-from oomdoc.core.units import MIB
+from oomdoc.system.host_memory import HostMemory, host_memory
+from oomdoc.system.units import MIB
 
 
 def test_a_containers_limit_counts_and_its_page_cache_does_not(write, tmp_path):

@@ -11,8 +11,8 @@ from html_records import FIT, GIB, HOSTILE, MESSAGE, PROBE, RUN, SNAPSHOT, renam
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oomdoc.core import record_json
-from oomdoc.core.record import Device, LineUse, ModuleUse, Peak, Record, Series, TensorUse, Timeline
+from oomdoc.record import record_json
+from oomdoc.record.schema import Device, LineUse, ModuleUse, Peak, Record, Series, TensorUse, Timeline
 from oomdoc.reports import html, wording
 from oomdoc.reports.html import curve, icicle, summary, timeline, trees
 

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oomdoc.core.ledger import Ledger, gaps
-from oomdoc.core.units import MIB
+from oomdoc.system.units import MIB
+from oomdoc.trace.ledger import Ledger, gaps
 
 SLOT = 4 * MIB
 

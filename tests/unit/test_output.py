@@ -11,8 +11,8 @@ import pytest
 from conftest import ROOT
 
 from oomdoc.cli.output import Output
-from oomdoc.core import record_json
-from oomdoc.core.errors import UsageError
+from oomdoc.record import record_json
+from oomdoc.system.errors import UsageError
 
 RECORD = ROOT / "tests/released/probe-1.json"
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX pipes and devices")

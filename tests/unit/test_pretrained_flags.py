@@ -2,10 +2,10 @@
 
 import pytest
 
-from oomdoc.core.cards import suggested_cards
-from oomdoc.core.options import Options
-from oomdoc.probing.cards import split_cards
-from oomdoc.techniques.code import Code, Stage, joined, once
+from oomdoc.fixes.code import Code, Stage, joined, once
+from oomdoc.record.cards import suggested_cards
+from oomdoc.record.options import Options
+from oomdoc.search.cards import split_cards
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from oomdoc.core.errors import UsageError
-from oomdoc.core.program import read_program
+from oomdoc.jobs.command.program import read_program
+from oomdoc.system.errors import UsageError
 
 
 def notebook(path, *cells, encoding="utf-8"):

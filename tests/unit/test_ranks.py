@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from oomdoc.core.record import Record, Run
-from oomdoc.watching import ranks
-from oomdoc.watching.ranks import Ranks
+from oomdoc.record.schema import Record, Run
+from oomdoc.trials.run import ranks
+from oomdoc.trials.run.ranks import Ranks
 
 
 @pytest.fixture
@@ -72,8 +72,8 @@ def test_a_rank_that_never_started_is_not_awaited_for_ever(start, monkeypatch):
 
 def test_ranks_that_each_run_under_a_wrapper_find_one_another(tmp_path):
     rank_code = """if True:
-        from oomdoc.core.record import Record, Run
-        from oomdoc.watching.ranks import Ranks
+        from oomdoc.record.schema import Record, Run
+        from oomdoc.trials.run.ranks import Ranks
         ranks = Ranks()
         record = Record(command="run", rank=ranks.rank, run=Run(0, "finished"))
         ranks.report_once(record, lambda each: print(1 + len(each.others), "ranks"))

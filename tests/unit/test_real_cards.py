@@ -2,13 +2,13 @@
 
 import pytest
 
-from oomdoc.core.cards import card_like, catalogue, find_card, suggested_cards
-from oomdoc.core.options import Options
-from oomdoc.core.record import Process
-from oomdoc.core.units import GIB, MIB
 from oomdoc.engines import choose
 from oomdoc.engines.cuda import nvml, sharing, troubles
 from oomdoc.engines.virtual import build
+from oomdoc.record.cards import card_like, catalogue, find_card, suggested_cards
+from oomdoc.record.options import Options
+from oomdoc.record.schema import Process
+from oomdoc.system.units import GIB, MIB
 
 AS_NVIDIA_SMI_PRINTS = {
     "NVIDIA GeForce GTX 1060 3GB": "GTX 1060 3GB",

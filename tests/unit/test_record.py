@@ -10,11 +10,11 @@ from conftest import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oomdoc.core import record_json
-from oomdoc.core.errors import UsageError
-from oomdoc.core.options import Options
-from oomdoc.core.record import FORMAT, LineUse, Record
+from oomdoc.record import record_json
+from oomdoc.record.options import Options
+from oomdoc.record.schema import FORMAT, LineUse, Record
 from oomdoc.reports import terminal
+from oomdoc.system.errors import UsageError
 
 # Written by a release, and never edited: every later version must open them whole.
 RELEASED = sorted((ROOT / "tests/released").glob("*.json"))

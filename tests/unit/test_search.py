@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oomdoc.core.search import FITS, MEMORY, SEARCH, Reading, Search
-from oomdoc.probing.ceilings import safe_batch
+from oomdoc.search.bisection import FITS, MEMORY, SEARCH, Reading, Search
+from oomdoc.search.ceilings import safe_batch
 
 CAPACITY = 10**10
 

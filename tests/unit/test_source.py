@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oomdoc.measure import source
-from oomdoc.measure.shapes import stretched
+from oomdoc.watcher.attribution.shapes import stretched
+from oomdoc.watcher.holders import source
 
 
 def marked_line(path):

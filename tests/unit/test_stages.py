@@ -4,13 +4,13 @@ import dataclasses
 
 from html_records import PROBE
 
-from oomdoc.core.options import Options
-from oomdoc.core.record import Finding, FrontierPoint, LineUse, ModuleUse, Record, Workload
-from oomdoc.core.units import MIB
-from oomdoc.probing.frontier import sizes_around
+from oomdoc.record.options import Options
+from oomdoc.record.schema import Finding, FrontierPoint, LineUse, ModuleUse, Record, Workload
 from oomdoc.reports import terminal
 from oomdoc.reports.paths import short_names, with_short_paths, within
 from oomdoc.reports.stages import rankings
+from oomdoc.search.frontier import sizes_around
+from oomdoc.system.units import MIB
 
 
 def sentences(mib_by_layer):

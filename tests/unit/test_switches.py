@@ -6,7 +6,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oomdoc.core.switches import BATCH_NAMES, FLAG, SIZE_NAMES, Switch, literals_in, named, switches_in, with_flag
+from oomdoc.jobs.command.switches import (
+    BATCH_NAMES,
+    FLAG,
+    SIZE_NAMES,
+    Switch,
+    literals_in,
+    named,
+    switches_in,
+    with_flag,
+)
 
 
 @pytest.mark.parametrize(

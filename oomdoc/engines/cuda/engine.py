@@ -6,13 +6,13 @@ import os
 import subprocess
 from typing import TYPE_CHECKING
 
-from oomdoc.core.cards import Card
 from oomdoc.engines.cuda import nvml
 from oomdoc.engines.engine import Engine
 from oomdoc.engines.virtual import build
+from oomdoc.record.cards import Card
 
 if TYPE_CHECKING:
-    from oomdoc.measure.meter import Meter
+    from oomdoc.engines.meter import Meter
 
 
 class CudaEngine(Engine):

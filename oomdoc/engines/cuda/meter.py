@@ -7,16 +7,15 @@ from typing import Any
 import torch
 
 from oomdoc.compat import cuda
-from oomdoc.core.cards import Card, estimated_context_bytes, short_name
-from oomdoc.core.errors import MeasureError, UsageError
-from oomdoc.core.host_memory import host_memory
-from oomdoc.core.ledger import Ledger
-from oomdoc.core.outcome import RealCard
-from oomdoc.core.units import counted
-from oomdoc.diagnose.machine import TUNING
 from oomdoc.engines.cuda import nvml, sharing
+from oomdoc.engines.meter import Meter
 from oomdoc.engines.virtual.build import ROCM
-from oomdoc.measure.meter import Meter
+from oomdoc.findings.machine import TUNING
+from oomdoc.record.cards import Card, RealCard, estimated_context_bytes, short_name
+from oomdoc.system.errors import MeasureError, UsageError
+from oomdoc.system.host_memory import host_memory
+from oomdoc.system.units import counted
+from oomdoc.trace.ledger import Ledger
 
 
 def check_device(index: int) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 import psutil
 import pynvml
 
-from oomdoc.core.cards import Card, card_like
-from oomdoc.core.record import Process
+from oomdoc.record.cards import Card, card_like
+from oomdoc.record.schema import Process
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oomdoc.core.record import Process
-from oomdoc.core.units import GIB, MIB
+from oomdoc.record.schema import Process
+from oomdoc.system.units import GIB, MIB
 
 _NOISE_SHARE = 0.02  # of the card: the driver's book-keeping, and readings that are a moment apart
 _LEAST_JOB_BYTES = 384 * MIB  # a remote desktop's daemon holds about 150 MiB; a job's context and tensors, more

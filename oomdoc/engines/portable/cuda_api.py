@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from oomdoc.compat import patches
-from oomdoc.core.units import MIB
 from oomdoc.engines.portable import memory
 from oomdoc.engines.portable.memory import Memory
+from oomdoc.system.units import MIB
 
 # Libraries choose kernels by these, and the catalogue does not have them.
 _TYPICAL_PROPERTIES = {

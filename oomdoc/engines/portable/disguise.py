@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from oomdoc.compat.tensors import become, can_swap_data, constructors, default_device
-from oomdoc.core.errors import models_fault
 from oomdoc.engines.portable import memory, values
 from oomdoc.engines.portable.dispatch import Dispatcher
 from oomdoc.engines.portable.shapes import META
+from oomdoc.system.errors import models_fault
 
 CUDA = torch.device("cuda", 0)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)

@@ -16,10 +16,10 @@ from oomdoc.compat.dispatch import (
 )
 from oomdoc.compat.intercept import tensors_in
 from oomdoc.compat.tensors import base_of
-from oomdoc.core.errors import models_fault
+from oomdoc.engines.operations import OperationCall, dtype_name
 from oomdoc.engines.portable import composites, kernels, memory, shapes, values
 from oomdoc.engines.portable.outputs import MAKERS
-from oomdoc.measure.operations import OperationCall, dtype_name
+from oomdoc.system.errors import models_fault
 
 _COMPOSITE = Key.CompositeImplicitAutograd
 # On a card, autograd runs these in place if nothing else holds the first argument. On meta tensors it never does.

@@ -3,11 +3,11 @@
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from oomdoc.core.cards import Card
 from oomdoc.engines.engine import Engine
+from oomdoc.record.cards import Card
 
 if TYPE_CHECKING:
-    from oomdoc.measure.meter import Meter
+    from oomdoc.engines.meter import Meter
 
 
 class PortableEngine(Engine):
@@ -23,9 +23,9 @@ class PortableEngine(Engine):
         runtime.prepare()
 
     def building(self) -> AbstractContextManager[Any]:
-        from oomdoc.engines import hollow
+        from oomdoc.engines import skip_weight_init
 
-        return hollow.building()
+        return skip_weight_init.building()
 
     def open(self, card: Card | None, index: int = 0, cap_bytes: int | None = None, is_ours: bool = True) -> "Meter":
         from oomdoc.engines.portable import runtime

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from oomdoc.compat import autograd
 from oomdoc.compat.tensors import suggest_memory_format
-from oomdoc.core.allocator import Span
-from oomdoc.core.cards import UNLIMITED_BYTES, Card
-from oomdoc.core.units import KIB, MIB
 from oomdoc.engines.portable.memory import Memory
 from oomdoc.engines.portable.outputs import convolution_layout
+from oomdoc.record.cards import UNLIMITED_BYTES, Card
+from oomdoc.system.units import KIB, MIB
+from oomdoc.trace.allocator import Span
 
 _FEW_CHANNELS = 4
 _THREADS_PER_MULTIPROCESSOR = {75: 1024, 86: 1536, 87: 1536, 89: 1536, 120: 1536}  # by compute capability

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from oomdoc.compat.tensors import id_of_storage, storage_id
-from oomdoc.core.allocator import Allocator, Span
-from oomdoc.core.cards import Card
-from oomdoc.core.ledger import rounded
-from oomdoc.core.units import GIB, KIB, MIB
+from oomdoc.engines.operations import OperationCall
 from oomdoc.engines.portable.trace import Trace
-from oomdoc.measure.operations import OperationCall
+from oomdoc.record.cards import Card
+from oomdoc.system.units import GIB, KIB, MIB
+from oomdoc.trace.allocator import Allocator, Span
+from oomdoc.trace.ledger import rounded
 
 
 class Resident(weakref.ref):  # type: ignore[type-arg]

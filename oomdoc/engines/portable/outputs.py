@@ -8,8 +8,8 @@ from torch import Tensor
 
 from oomdoc.compat.dispatch import OpOverload
 from oomdoc.compat.tensors import suggest_memory_format
-from oomdoc.core.errors import models_fault
 from oomdoc.engines.portable import shapes
+from oomdoc.system.errors import models_fault
 
 
 def convolution_layout(image: Tensor, weight: Tensor) -> torch.memory_format:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oomdoc.core.errors import models_fault
-from oomdoc.core.units import MIB
+from oomdoc.system.errors import models_fault
+from oomdoc.system.units import MIB
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 _KEPT_VECTORS = {"lstm": 5, "gru": 6, "rnn_tanh": 1, "rnn_relu": 1}  # for each step of a cell

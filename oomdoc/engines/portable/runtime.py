@@ -15,14 +15,14 @@ import torch
 from oomdoc.compat import cuda, patches
 from oomdoc.compat.dispatch import without_overrides
 from oomdoc.compat.modules import import_compiler
-from oomdoc.core import frames
-from oomdoc.core.cards import UNLIMITED_BYTES, Card
-from oomdoc.engines import hollow, policy
+from oomdoc.engines import policy, skip_weight_init
+from oomdoc.engines.meter import Meter
+from oomdoc.engines.operations import MAX_CALLS, OperationCall
 from oomdoc.engines.portable import autocast, composites, cuda_api, memory, trace
 from oomdoc.engines.portable.disguise import Disguise
 from oomdoc.engines.portable.dispatch import Dispatcher, Unsupported
-from oomdoc.measure.meter import Meter
-from oomdoc.measure.operations import MAX_CALLS, OperationCall
+from oomdoc.record.cards import UNLIMITED_BYTES, Card
+from oomdoc.system import frames
 
 _NO_CARD_YET = Card("no card", 86, 82, UNLIMITED_BYTES, 0)
 _NEEDS_CUDA = re.compile(
@@ -39,7 +39,7 @@ def prepare() -> None:
     import_compiler()  # it must see torch.cuda as it is
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a real card is left alone
     memory.insert(_NO_CARD_YET)
-    for part in (hollow, cuda_api, autocast, composites):
+    for part in (skip_weight_init, cuda_api, autocast, composites):
         part.install()
     disguise, run_backward = Disguise(), patches.RUN_BACKWARD.get()
 
@@ -106,7 +106,7 @@ class PortableMeter(Meter):
         return lambda _: self._memory.stats(), lambda _: self._memory.allocator.reset_peaks()
 
     def making_data(self) -> AbstractContextManager[Any]:
-        return hollow.making_data()
+        return skip_weight_init.making_data()
 
     def notes(self) -> list[str]:
         notes = [*_lasting_notes, *self._memory.notes]

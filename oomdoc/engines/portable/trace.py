@@ -6,8 +6,8 @@ from collections import deque
 from types import CodeType, FrameType
 from typing import Any
 
-from oomdoc.core.allocator import Allocator, Span
-from oomdoc.core.ledger import Frame
+from oomdoc.system.frames import Frame
+from oomdoc.trace.allocator import Allocator, Span
 
 _OWN_FOLDER = os.path.dirname(__file__)
 BACKWARD_ENTRY = "run_backward_on_card"  # on a card, backward has its own thread and so no stack beyond this

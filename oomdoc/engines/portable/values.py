@@ -13,7 +13,6 @@ import torch
 
 from oomdoc.compat.dispatch import OpOverload, schema_of
 from oomdoc.compat.intercept import tensors_in
-from oomdoc.core import frames
 from oomdoc.engines import bounds, policy
 from oomdoc.engines.policy import (
     MAX_FRESH_FLOATS,
@@ -26,6 +25,7 @@ from oomdoc.engines.policy import (
     most_elements,
 )
 from oomdoc.engines.portable import memory, shapes
+from oomdoc.system import frames
 
 CPU = torch.device("cpu")
 

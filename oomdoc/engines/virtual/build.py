@@ -7,10 +7,10 @@ import re
 import sys
 from pathlib import Path
 
-from oomdoc.core.compiling import CannotBuild, cached_folder, can_preload, compile_library, prepended
-from oomdoc.core.errors import MeasureError
 from oomdoc.engines.virtual.stubs import stub_source
 from oomdoc.guard import native
+from oomdoc.system.compiling import CannotBuild, cached_folder, can_preload, compile_library, prepended
+from oomdoc.system.errors import MeasureError
 
 _SOURCES = Path(__file__).with_name("csrc")
 _LIBRARY = "libcuda.so.1"

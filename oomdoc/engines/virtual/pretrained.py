@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 from oomdoc.compat import patches
-from oomdoc.core.units import first_few
-from oomdoc.engines import hollow
+from oomdoc.engines import skip_weight_init
+from oomdoc.system.units import first_few
 
 Call = Callable[..., Any]
 
@@ -121,7 +121,9 @@ def _saved_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.device.type != "meta" and not isinstance(tensor, nn.Parameter):  # a buffer that the model has computed
         return tensor
-    return hollow.weight(getattr(tensor, "ds_shape", tensor.shape), tensor.dtype)  # ZeRO-3 has already sharded it
+    return skip_weight_init.weight(
+        getattr(tensor, "ds_shape", tensor.shape), tensor.dtype
+    )  # ZeRO-3 has already sharded it
 
 
 def _keep_off_the_disk(device_map: dict[str, Any] | None) -> None:

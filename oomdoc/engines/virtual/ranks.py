@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from oomdoc.compat import patches
-from oomdoc.core import frames
-from oomdoc.core.cards import NCCL_BYTES
-from oomdoc.core.options import MAX_GPUS
-from oomdoc.core.units import format_bytes
+from oomdoc.record.cards import NCCL_BYTES
+from oomdoc.record.options import MAX_GPUS
+from oomdoc.system import frames
+from oomdoc.system.units import format_bytes
 
 _CARDS_IN_A_SERVER = 8
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from oomdoc.compat import cuda, patches
-from oomdoc.core.cards import UNLIMITED_BYTES, Card
-from oomdoc.engines import hollow, policy
+from oomdoc.engines import policy, skip_weight_init
+from oomdoc.engines.meter import Meter
 from oomdoc.engines.virtual import extensions, pretrained, ranks, shapes, values
-from oomdoc.measure.meter import Meter
+from oomdoc.record.cards import UNLIMITED_BYTES, Card
 
 _NO_DRIVER = re.compile(
     r"no CUDA-capable device|driver version is insufficient|cudaErrorNoDevice|CUDA_ERROR_NO_DEVICE|InsufficientDriver"
@@ -22,7 +22,7 @@ _NO_DRIVER = re.compile(
 def prepare() -> None:
     """Does not touch the device, so the process may still fork."""
     values.install()
-    hollow.install()
+    skip_weight_init.install()
     pretrained.install()
     extensions.install()
     patches.NVML_DEVICE_COUNT.set(ranks.card_count)  # whatever a script then puts in CUDA_VISIBLE_DEVICES
@@ -55,7 +55,7 @@ class VirtualMeter(Meter):
         super().__init__(index, card.context_bytes)
 
     def making_data(self) -> AbstractContextManager[Any]:
-        return hollow.making_data()
+        return skip_weight_init.making_data()
 
     def notes(self) -> list[str]:
         notes = [*ranks.notes, *pretrained.notes(), *policy.guessed_shapes_notes(shapes.guessed)]

@@ -12,10 +12,10 @@ import torch
 from oomdoc.compat import patches
 from oomdoc.compat.dispatch import OpOverload, keys_below_backend_select
 from oomdoc.compat.intercept import Kernel
-from oomdoc.core import frames
 from oomdoc.engines.policy import MAX_INTEGERS, Values
 from oomdoc.engines.virtual import contents
 from oomdoc.engines.virtual.contents import is_certain, readable, state_of
+from oomdoc.system import frames
 
 guessed: dict[tuple[str, int], str] = {}  # the lines where a shape depended on made-up values
 

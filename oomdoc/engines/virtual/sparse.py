@@ -7,8 +7,8 @@ import torch
 from oomdoc.compat.dispatch import OpOverload
 from oomdoc.compat.intercept import Interception, Kernel, aten
 from oomdoc.compat.tensors import sparse_parts
-from oomdoc.core.errors import models_fault
 from oomdoc.engines.virtual import contents, shapes
+from oomdoc.system.errors import models_fault
 
 # These would come out empty, and so far too small.
 _UNSUPPORTED = ("_sparse_softmax", "_sparse_log_softmax", "index_select")

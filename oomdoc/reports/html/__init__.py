@@ -8,11 +8,11 @@ from importlib import resources
 
 import jinja2
 
-from oomdoc.core.record import Record
-from oomdoc.core.units import format_bytes, format_shape
+from oomdoc.record.schema import Record
 from oomdoc.reports import cards, evidence, frontier, left_out, stages, wording
 from oomdoc.reports.html import bars, curve, icicle, palette, summary, timeline
 from oomdoc.reports.paths import with_short_paths
+from oomdoc.system.units import format_bytes, format_shape
 
 MAX_FULL_OTHERS = 16  # further ranks get their verdict alone, so that a log of thousands stays a small page
 _STYLES = ("page.css", "charts.css")

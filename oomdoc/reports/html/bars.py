@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from oomdoc.core.record import Category, Record
-from oomdoc.core.units import format_bytes
+from oomdoc.record.schema import Category, Record
 from oomdoc.reports import wording
+from oomdoc.system.units import format_bytes
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oomdoc.core.record import Record
+from oomdoc.record.schema import Record
 from oomdoc.reports import frontier
 
 _MARGIN = 0.1  # of an axis, at each end

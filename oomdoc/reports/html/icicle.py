@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from oomdoc.core.record import Record
+from oomdoc.record.schema import Record
 from oomdoc.reports import wording
 from oomdoc.reports.html import trees
 from oomdoc.reports.html.palette import HUES

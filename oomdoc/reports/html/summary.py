@@ -3,9 +3,9 @@
 import shlex
 from dataclasses import dataclass
 
-from oomdoc.core.record import Record, TrialPoint
-from oomdoc.core.units import format_bytes, format_range, format_shape
+from oomdoc.record.schema import Record, TrialPoint
 from oomdoc.reports import wording
+from oomdoc.system.units import format_bytes, format_range, format_shape
 
 _KNOBS = {
     "placeholder": "where it stands in the script's arguments",

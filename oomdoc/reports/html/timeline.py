@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oomdoc.core.record import Record, Timeline
-from oomdoc.core.units import format_bytes
+from oomdoc.record.schema import Record, Timeline
 from oomdoc.reports.html.bars import limit_of, share
+from oomdoc.system.units import format_bytes
 
 MAX_POINTS = 600
 _MAX_PHASES = 200

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from oomdoc.core.record import ModuleUse, Record, TensorUse
-from oomdoc.core.units import format_shape
+from oomdoc.record.schema import ModuleUse, Record, TensorUse
 from oomdoc.reports import wording
+from oomdoc.system.units import format_shape
 
 _MAX_DEPTH = 12  # a deeper name keeps the rest of its dots
 _SMALL_SHARE = 0.04  # of the parent: too thin for a label

@@ -1,0 +1,112 @@
+"""A baseline file: whether it can serve as one, and where its code is."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from oomdoc.fixes.registry import check_conflicts
+from oomdoc.jobs.model.loading.targets import LIBRARIES, split_target
+from oomdoc.jobs.validation import check_options
+from oomdoc.record import record_json
+from oomdoc.record.options import ENGINES, Options
+from oomdoc.record.schema import Record
+from oomdoc.system.errors import UsageError
+from oomdoc.system.files import relative_path
+
+_RECORD_ONE = "Record one with `oomdoc fit --gpu NAME --json FILE SCRIPT`, or with `oomdoc probe` for a model."
+
+
+@dataclass(frozen=True)
+class Baseline:
+    record: Record
+    options: Options
+    folder: Path  # that holds the file
+    root: Path  # that the record's paths start from
+    working_folders: tuple[Path, ...]  # where the command may have been run, the likeliest first
+    notes: tuple[str, ...] = ()
+
+
+def load_baseline(path: Path) -> Baseline:
+    record = record_json.load(path)
+    options = _options_of(record)
+    folder, here = path.resolve().parent, Path.cwd()
+    # `--json - > FILE` cannot know where its output lands, so its paths start from where the probe ran.
+    nearby = tuple(dict.fromkeys([*_folders_up_to_repository(folder), here]))
+    if record.command == "fit":
+        return _script_baseline(record, options, folder, nearby)
+    where, name = split_target(options.target)
+    if where in LIBRARIES:
+        configs = {"hf": ["config.json"], "diffusers": ["config.json", "model_index.json"]}.get(where, [])
+        homes = [each for each in nearby if any(os.path.isfile(each / name / config) for config in configs)]
+        return Baseline(record, options, folder, folder, tuple(homes[:1] or [here]))
+    for root in nearby:
+        if file := next((root / each for each in (options.target, where) if os.path.isfile(root / each)), None):
+            home = file.resolve().parent
+            above = _folders_up_to_repository(home)
+            shared = [each for each in above if each in nearby]
+            working_folders = tuple(dict.fromkeys([here, *shared[:1], root, *filter(_is_repository, above), home]))
+            note = f"There is no {where} beside the baseline, so {relative_path(file, here)} was measured."
+            return Baseline(record, options, folder, root, working_folders, (note,) if root != folder else ())
+    if not name or where.endswith(".py") or not all(part.isidentifier() for part in where.split(".")):
+        raise UsageError(
+            f"Its model, {where}, is not there: the path starts from the baseline's folder. "
+            "If either has moved, record the baseline again with `oomdoc probe MODEL --json FILE`."
+        )
+    homes = [each for each in nearby if _holds_module(each, where)]
+    return Baseline(record, options, folder, folder, tuple(homes[:1] or [here]))
+
+
+def _script_baseline(record: Record, options: Options, folder: Path, nearby: tuple[Path, ...]) -> Baseline:
+    """A script's arguments may be relative paths, so it runs in the folder that it ran in."""
+    assert record.workload
+    script, home = options.target, record.workload.folder or os.curdir
+    if options.module:  # unless it is installed
+        roots = [each for each in nearby if _holds_module(each / home, script)] or [folder]
+    else:
+        roots = [each for each in nearby if os.path.isfile(each / script)]
+    if not roots or not os.path.isdir(roots[0] / home):
+        missing = f"The folder that it ran in, {home}," if roots else f"Its script, {script},"
+        raise UsageError(
+            f"{missing} is not there: the path starts from the baseline's folder. "
+            "If either has moved, record the baseline again with `oomdoc fit --json FILE SCRIPT`."
+        )
+    root = roots[0]
+    note = f"Its paths do not start from its own folder, so they were taken from {relative_path(root, Path.cwd())}."
+    return Baseline(record, options, folder, root, ((root / home).resolve(),), (note,) if root != folder else ())
+
+
+def _options_of(record: Record) -> Options:
+    if record.command not in ("probe", "fit"):
+        raise UsageError(f"It was made by `oomdoc {record.command}`, which check cannot repeat. {_RECORD_ONE}")
+    required = {
+        "options.target": record.options and record.options.target,
+        "workload.batch": record.workload and (record.workload.batch or record.command == "fit"),
+        "device.name": record.device and record.device.name,
+        "peak.tensor_bytes": record.peak and (record.peak.tensor_bytes or 0) > 0,
+        "fits": record.fits is not None,
+        "engine": record.engine in ENGINES,
+    }
+    if missing := [key for key, is_there in required.items() if not is_there]:
+        raise UsageError(f"It is no complete baseline: {missing[0]} is missing or wrong. {_RECORD_ONE}")
+    assert record.options
+    try:
+        check_options(record.options)
+        check_conflicts(record.options)
+    except UsageError as error:
+        raise UsageError(f"Its options are damaged: {error} Restore it, or record it again with --json.") from None
+    return record.options
+
+
+def _is_repository(folder: Path) -> bool:
+    return os.path.exists(folder / ".git")
+
+
+def _folders_up_to_repository(folder: Path) -> list[Path]:
+    folders = [folder, *folder.parents]
+    last = next((index for index, each in enumerate(folders) if _is_repository(each)), len(folders))
+    return folders[: last + 1]
+
+
+def _holds_module(folder: Path, module: str) -> bool:
+    path = folder.joinpath(*module.split("."))
+    return os.path.isfile(f"{path}.py") or any(os.path.isfile(path / each) for each in ("__init__.py", "__main__.py"))

@@ -1,0 +1,123 @@
+"""Run a baseline's probe or fit again. The records that come back have paths relative to the working folder."""
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from oomdoc.check.baseline import Baseline
+from oomdoc.engines.choose import BY_NAME, choose
+from oomdoc.jobs.model.loading.targets import split_target
+from oomdoc.record.options import UNQUANTIZED, Options
+from oomdoc.record.record_json import rebased
+from oomdoc.record.schema import Coverage, Record
+from oomdoc.search.cards import split_cards
+from oomdoc.search.fit import fit
+from oomdoc.search.probe import probe
+from oomdoc.system.errors import MeasureError, OomdocError
+from oomdoc.trials.runner import Listener
+
+_MISSING_FILE = re.compile(r"FileNotFoundError|No such file|No module named")
+_SIMULATE = "record it with `--gpu NAME`, which can be checked without a GPU"
+
+
+def measure_again(baseline: Baseline, listener: Listener) -> Record:
+    """One measurement, with all that the first probe chose for itself held as it was then."""
+    options = pinned_options(baseline.record)
+    _require_engine(baseline.record)
+    record = _measure(baseline, options, listener, baseline.record.coverage)
+    require_same_card(baseline.record, record)
+    return record
+
+
+def repeat_command(baseline: Baseline, listener: Listener) -> Record:
+    """What the original command would write today, had it the baseline's engine."""
+    asked = _as_recorded(baseline.record)
+    engine = asked.engine or baseline.record.engine
+    if engine == baseline.record.engine:
+        _require_engine(baseline.record)
+    # Naming the engine needlessly would drop the note on why it was chosen.
+    is_default = choose(split_cards(asked)[0]).engine.name == engine
+    record = _measure(baseline, asked if is_default else dataclasses.replace(asked, engine=engine), listener)
+    assert record.options
+    return dataclasses.replace(record, options=dataclasses.replace(record.options, engine=asked.engine))
+
+
+def pinned_options(record: Record) -> Options:
+    assert record.options and record.workload and record.device
+    asked, workload = _as_recorded(record), record.workload
+    is_from_catalogue = not record.is_on_real_card and (asked.gpu or not asked.memory_bytes)
+    pinned = dataclasses.replace(
+        asked,
+        engine=record.engine,
+        gpu=record.device.name if is_from_catalogue else asked.gpu,
+        search=False,
+        frontier=False,
+        fixes=False,
+    )
+    if record.command == "fit":  # a script's own batch and size are part of the code that is checked
+        return pinned
+    return dataclasses.replace(pinned, batch=workload.batch, size=asked.size or workload.size)
+
+
+def _as_recorded(record: Record) -> Options:
+    """Records without `follows_config` took an `hf:` model in fp32 and unquantised, whatever its config said."""
+    assert record.options and record.workload
+    asked = record.options
+    if split_target(asked.target)[0] != "hf" or record.workload.follows_config:
+        return asked
+    return dataclasses.replace(asked, precision=asked.precision or "fp32", quantize=UNQUANTIZED)
+
+
+def require_same_card(before: Record, after: Record) -> None:
+    """Kernels, and so their tensors, differ between cards."""
+    assert before.device and after.device
+    then, now = ((each.name or "").removeprefix("capped ") for each in (before.device, after.device))
+    if before.is_on_real_card and then != now:
+        raise MeasureError(
+            f"It was measured on a real {then}, and the GPU here is a {now}. "
+            f"Check it on that card, move it to this one with --update, or {_SIMULATE}."
+        )
+
+
+def _require_engine(record: Record) -> None:
+    assert record.device and record.engine
+    obstacle = BY_NAME[record.engine].obstacle()
+    if obstacle and record.is_on_real_card:
+        raise MeasureError(
+            f"It was measured on a real {record.device.name}, and {obstacle} Check it on that card, or {_SIMULATE}."
+        )
+    if obstacle:
+        raise MeasureError(f"It was recorded on the virtual GPU, and only that can check it. {obstacle}")
+
+
+def _measure(baseline: Baseline, options: Options, listener: Listener, earlier: Coverage | None = None) -> Record:
+    """A probe's baseline does not say where it ran, which matters to a model that opens files by relative paths."""
+    here, errors = Path.cwd(), []
+    for folder in baseline.working_folders:
+        moved = rebased(Record(options=options), baseline.root, folder).options
+        assert moved
+        try:
+            with _working_in(folder):
+                if baseline.record.command == "fit":
+                    record = fit(moved, listener, earlier=earlier)
+                else:
+                    record = probe(moved, listener)
+            return rebased(record, folder, here)
+        except OomdocError as error:
+            errors.append(error)
+            if not _MISSING_FILE.search(str(error)):
+                raise
+    raise errors[0]
+
+
+@contextlib.contextmanager
+def _working_in(folder: Path) -> Iterator[None]:
+    previous = Path.cwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(previous)

@@ -1,1 +1,0 @@
-"""Plain data and pure functions, which every other folder may use. Needs no torch."""

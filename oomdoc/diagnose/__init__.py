@@ -1,1 +1,0 @@
-"""From measurements to findings and fixes."""

@@ -1,0 +1,153 @@
+"""The allocator's instruments: its counters and its history."""
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from oomdoc.compat import cuda
+from oomdoc.compat.tensors import sparse_parts
+from oomdoc.engines.operations import OperationCall, OperationLog
+from oomdoc.record.cards import RealCard
+from oomdoc.trace.ledger import Ledger
+from oomdoc.trials.outcome import Outcome
+
+STEPS_TO_SETTLE = 12  # the most that a trial takes while its cache churns
+
+
+class Meter:
+    """Reads PyTorch's own CUDA allocator, on a real card or a virtual one."""
+
+    def __init__(self, index: int = 0, context_bytes: int = 0) -> None:
+        self.index = index
+        self.device = torch.device("cuda", index)
+        self._context_bytes = context_bytes
+        self._read_stats, self._reset_peaks = self._counters()
+        self._peaks = (0, 0)
+        self._operations: OperationLog | None = None
+
+    def _counters(self) -> tuple[Callable[[int], dict[str, Any]], Callable[[int], None]]:
+        """The functions that read a device's counters, and reset its peaks."""
+        return cuda.counters()
+
+    def move_to(self, index: int) -> None:
+        """Follow a script that turns out to use another device."""
+        if index != self.index and self._operations:
+            self._operations.calls.clear()
+        self.index, self.device = index, torch.device("cuda", index)
+
+    def stats(self) -> dict[str, Any]:
+        return self._read_stats(self.index)
+
+    def clock(self) -> int:
+        """The number of allocations so far, which places a moment in the history exactly."""
+        return self.stats()["allocation"]["all"]["allocated"]
+
+    def peaks(self) -> tuple[int, int]:
+        """The most bytes ever allocated, and ever reserved."""
+        self.take_peak_bytes()
+        return self._peaks
+
+    def take_peak_bytes(self) -> int:
+        """The most bytes allocated since the last call."""
+        stats = self.stats()
+        allocated_bytes, reserved_bytes = (stats[name]["all"]["peak"] for name in ("allocated_bytes", "reserved_bytes"))
+        self._peaks = max(self._peaks[0], allocated_bytes), max(self._peaks[1], reserved_bytes)
+        self._reset_peaks(self.index)
+        return allocated_bytes
+
+    def allocated_bytes(self) -> int:
+        return self.stats()["allocated_bytes"]["all"]["current"]
+
+    def unpadded_bytes(self) -> int:
+        """A large block may be up to 1 MiB more than was asked for, by chance. Over many, that can pass for a leak."""
+        stats = self.stats()
+        allocated, requested = stats["allocated_bytes"], stats["requested_bytes"]
+        return allocated["all"]["current"] - allocated["large_pool"]["current"] + requested["large_pool"]["current"]
+
+    def was_full(self) -> bool:
+        """Whether the allocator ever had to give its cache back to meet a request."""
+        return bool(self.stats().get("num_alloc_retries"))
+
+    def churn(self) -> int:
+        """A count that rises while a full card's cache is still being laid out anew. A later step may then run out."""
+        return self.stats()["segment"]["all"]["allocated"] if self.was_full() else 0
+
+    def context_bytes(self) -> int:
+        return self._context_bytes
+
+    def describe(self) -> RealCard | None:
+        """The card and who else is on it, if it is a real one."""
+        return None
+
+    def expand_segments(self) -> None:
+        inherited = cuda.allocator_settings()
+        cuda.configure_allocator(",".join(filter(None, [inherited, "expandable_segments:True"])))
+
+    def autocast(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
+        return torch.autocast("cuda", dtype)
+
+    def making_data(self) -> AbstractContextManager[Any]:
+        """Around the user's code that builds a batch on the CPU."""
+        return nullcontext()
+
+    def notes(self) -> list[str]:
+        """What the report should say about how far to trust this measurement."""
+        return []
+
+    def explain(self, error: BaseException) -> str | None:
+        """What to say of an error that is the device's fault, not the model's."""
+        return None
+
+    def end_step(self) -> None:
+        torch.cuda.synchronize(self.device)  # CUDA errors arrive late
+
+    def start_history(self, max_events: int, has_stacks: bool = True) -> None:
+        cuda.start_history(max_events, has_stacks)
+
+    def stop_history(self) -> None:
+        cuda.stop_history()
+
+    def start_logging_operations(self) -> None:
+        self._operations = OperationLog(self.clock, self.addresses_of)
+
+    def stop_logging_operations(self) -> None:
+        if self._operations:
+            self._operations.stop()
+
+    @property
+    def is_logging_operations(self) -> bool:
+        return bool(self._operations and self._operations.is_running)
+
+    def operations(self) -> list[OperationCall]:
+        return list(self._operations.calls) if self._operations else []
+
+    def snapshot(self) -> dict[str, Any]:
+        return cuda.snapshot()
+
+    def ledger(self, snapshot: dict[str, Any]) -> Ledger:
+        segments = [segment for segment in snapshot["segments"] if segment["device"] == self.index]
+        return Ledger(segments, snapshot["device_traces"][self.index])
+
+    def addresses_of(self, tensor: torch.Tensor) -> list[int]:
+        """Where its blocks start. Not by `untyped_storage()`, whose reference changes what autograd reuses."""
+        if tensor.device != self.device:
+            return []
+        if hasattr(tensor, "__tensor_flatten__"):  # a DTensor, for one
+            parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+            return [each for part in parts if isinstance(part, torch.Tensor) for each in self.addresses_of(part)]
+        if tensor.is_sparse:
+            return [each for part in sparse_parts(tensor) for each in self.addresses_of(part)]
+        try:
+            return [tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()]
+        except (RuntimeError, ValueError):  # it has no storage of its own
+            return []
+
+
+def with_real_card(outcome: Outcome, meter: Meter) -> Outcome:
+    try:
+        return dataclasses.replace(outcome, real_card=meter.describe(), was_full=meter.was_full())
+    except RuntimeError:  # after some errors CUDA answers nothing more
+        return outcome

@@ -1,0 +1,1 @@
+"""`explain`: from a log or a snapshot to a record. None imports torch."""

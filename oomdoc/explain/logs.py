@@ -1,0 +1,123 @@
+"""Searching a log of any length for messages, in constant memory."""
+
+import codecs
+import itertools
+import string
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from oomdoc.explain.endings import Ending, ending_of, is_about_gpu_memory
+from oomdoc.messages.formats import CUES
+from oomdoc.messages.log_lines import Line, clean_lines
+from oomdoc.messages.reading import Message, find_messages, most_telling
+from oomdoc.system.units import KIB
+
+CHUNK_BYTES = 128 * KIB
+_TRACEBACK_BYTES = 64 * KIB
+_MESSAGE_BYTES = 8 * KIB
+# A close reading is slow, so in a log that is full of failures only the first and the last get one.
+_FIRST_CHUNKS, _LAST_CHUNKS, _MAX_MESSAGES = 64, 4, 5000
+_CUES = tuple(cue.encode() for cue in CUES)
+_LOWER_CASE = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
+_NOISE = string.whitespace.encode() + b'*`"|'
+
+
+@dataclass(frozen=True)
+class Log:
+    messages: list[Message]  # the most telling ones, in order
+    complete: bool = True  # False if there were too many to read them all
+    ending: Ending = field(default_factory=Ending)
+
+
+@dataclass(frozen=True)
+class _Window:
+    before: bytes
+    chunk: bytes
+    after: bytes
+    line_number: int
+
+    def has_cue(self) -> bool:
+        squeezed = (self.chunk + self.after).translate(_LOWER_CASE, _NOISE)
+        return any(cue in squeezed for cue in _CUES)
+
+    def lines(self) -> list[Line]:
+        text = (self.before + self.chunk).decode(errors="replace")
+        return list(clean_lines(text, self.line_number - self.before.count(b"\n")))
+
+    def messages(self) -> list[Message]:
+        before, chunk, after = (
+            list(clean_lines(part.decode(errors="replace"), self.line_number))
+            for part in (self.before, self.chunk, self.after)
+        )
+        return find_messages([*before, *chunk, *after], range(len(before), len(before) + len(chunk)))
+
+
+def read_log(stream: IO[bytes], encoding: str = "utf-8") -> Log:
+    messages: list[Message] = []
+    put_off: deque[_Window] = deque(maxlen=_LAST_CHUNKS)
+    read_count = put_off_count = 0
+    window = None
+    for window in _windows(_chunks(stream, encoding)):
+        if window.after and not window.has_cue():  # the end of a log is always read closely
+            continue
+        if read_count < _FIRST_CHUNKS and len(messages) < _MAX_MESSAGES:
+            messages += window.messages()
+            read_count += 1
+        else:
+            put_off.append(window)
+            put_off_count += 1
+    for each in put_off:
+        messages += each.messages()
+    complete, failures = put_off_count <= _LAST_CHUNKS, list(filter(is_about_gpu_memory, messages))
+    ending = ending_of(window.lines(), failures[-1]) if window and failures else Ending()
+    if ending.cause:
+        messages = [each for each in messages if each.line_number <= failures[-1].line_number]
+    return Log(most_telling(messages), complete, ending)
+
+
+def notebook_text(notebook: Any) -> str:
+    """What a notebook's cells printed. Their source is left out, since code that handles an error is no error."""
+    parts = []
+    for cell in _dicts(notebook.get("cells")):
+        for output in _dicts(cell.get("outputs")):
+            data = output.get("data")
+            traceback = _joined(output.get("traceback"), "\n")
+            if output.get("ename") and not traceback:
+                traceback = f"{output['ename']}: {_joined(output.get('evalue'))}"
+            plain = data.get("text/plain") if isinstance(data, dict) else None
+            parts += [_joined(output.get("text")), _joined(plain), traceback]
+    return "\n".join(filter(None, parts))
+
+
+def _dicts(items: Any) -> list[dict[str, Any]]:
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+
+
+def _joined(text: Any, separator: str = "") -> str:
+    return separator.join(part for part in (text if isinstance(text, list) else [text]) if isinstance(part, str))
+
+
+def _chunks(stream: IO[bytes], encoding: str) -> Iterator[bytes]:
+    """The log as UTF-8, cut between lines wherever a chunk has more than one."""
+    blocks: Iterable[bytes] = iter(lambda: stream.read(CHUNK_BYTES), b"")
+    if encoding != "utf-8":
+        blocks = (text.encode() for text in codecs.iterdecode(blocks, encoding, "replace"))
+    pending = b""
+    for block in blocks:
+        if len(pending) >= CHUNK_BYTES:
+            cut = pending.rfind(b"\n") + 1 or pending.rfind(b"\r") + 1 or len(pending)
+            yield pending[:cut]
+            pending = pending[cut:]
+        pending += block.replace(b"\0", b"")  # PowerShell's >> adds UTF-16 to a file of any encoding
+    if pending:
+        yield pending
+
+
+def _windows(chunks: Iterator[bytes]) -> Iterator[_Window]:
+    before, line_number = b"", 1
+    for chunk, following in itertools.pairwise(itertools.chain(chunks, [b""])):
+        yield _Window(before, chunk, following[:_MESSAGE_BYTES], line_number)
+        before = (before + chunk)[-_TRACEBACK_BYTES:]
+        line_number += chunk.count(b"\n")

@@ -1,0 +1,210 @@
+"""What a job was doing when it ran out, as far as its call stack shows, and what helps there."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from oomdoc.explain.stages import stage_of
+from oomdoc.system.frames import Frame
+
+_OPERATION_DEPTH = 3  # frames above the failing one that may still name its operation
+
+
+@dataclass(frozen=True)
+class Sign:
+    """Matched against `path:function: code` of a frame."""
+
+    pattern: str
+    where: str  # completes "It failed ..."
+    cure: str
+
+
+@dataclass(frozen=True)
+class Situation:
+    advice: str
+    names_operation: bool
+
+
+# Any frame may show one of these. The first that is shown says it all.
+_TASKS = (
+    Sign(
+        r"/copy\.py:(deepcopy|_deepcopy_\w+):|:__deepcopy__:|: .*\bdeepcopy\(",
+        "in deepcopy, which makes a second copy on the GPU, so a smaller batch helps little",
+        "Keep a best model as a state_dict whose tensors are copied to the CPU. For an EMA or a teacher, copy before "
+        "the gradients exist, and delete the old copy first.",
+    ),
+    Sign(
+        r"torch/optim/optimizer\.py:load_state_dict:|torch/serialization\.py:(load|_load|_legacy_load):",
+        "while loading a checkpoint, so a smaller batch will not help",
+        "torch.load puts a second copy of every tensor on the card that saved it: pass map_location='cpu', and delete "
+        "the checkpoint after load_state_dict.",
+    ),
+    Sign(
+        r"torch/nn/parallel/distributed\.py:(__init__|_ddp_init_helper):",
+        "while wrapping the model in DDP, which adds buckets as large as the gradients",
+        "Check that each rank calls torch.cuda.set_device with its own card. Then pass gradient_as_bucket_view=True, "
+        "or shard the model with FSDP.",
+    ),
+    Sign(
+        r":(save_pretrained|save_model|_?save_checkpoint|get_state_dict|state_dict):",
+        "while saving, which can gather a sharded model or copy its weights on one card",
+        "Save a sharded state_dict, or gather it on the CPU (offload_to_cpu=True or cpu_offload=True).",
+    ),
+    Sign(
+        r":(prepare_model_for_kbit_training|merge_and_unload):",
+        "while peft converted weights to a wider type, so a smaller batch will not help",
+        "Merge adapters on the CPU. For training, skip the upcast, and only enable gradient checkpointing.",
+    ),
+    Sign(
+        r"transformers/trainer_pt_utils\.py:(nested_concat|torch_pad_and_concatenate):",
+        "in evaluation, where the Trainer collects every batch's logits on the GPU",
+        "Set eval_accumulation_steps=1, and reduce the logits to predictions with preprocess_logits_for_metrics.",
+    ),
+)
+_GENERATING = Sign(
+    r"transformers/generation/utils\.py:",
+    "while generating, where the key-value cache grows with every token, sequence and beam",
+    "Shorten the prompt or max_new_tokens, use fewer sequences or beams, or pass cache_implementation='offloaded'.",
+)
+_STAGES = {
+    "loading": Sign(
+        "",
+        "while loading weights, so a smaller batch will not help",
+        "Load them in bf16 or quantised, delete any earlier model first, or use a smaller model.",
+    ),
+    "optimizer": Sign(
+        "",
+        "in the optimizer's step, so a smaller batch helps little",
+        "Pass foreach=False, use an optimizer with less state (SGD, Adafactor, 8-bit Adam), or train fewer weights.",
+    ),
+    "backward": Sign(
+        "",
+        "in backward, where gradients join all that forward kept",
+        "Lower the batch size and accumulate gradients, or use activation checkpointing or mixed precision.",
+    ),
+}
+_RETAINING = Sign(
+    r": .*\b(retain|create)_graph ?= ?True",
+    "in a backward that keeps its graph",
+    "Drop retain_graph=True or create_graph=True, unless this graph is needed again. If an error made you add it, "
+    "detach what is carried from step to step instead.",
+)
+
+# The innermost frame that shows one of these names the operation.
+_OPERATIONS = (
+    Sign(
+        r"torch/nn/parallel/(comm|_functions|scatter_gather)\.py:",
+        "where DataParallel gathers every card's results on the first",
+        "Compute the loss inside the model's forward, or use DistributedDataParallel.",
+    ),
+    Sign(
+        r":scaled_dot_product_attention:|: .*\bscaled_dot_product_attention\(",
+        "in scaled_dot_product_attention, which needs memory in the square of the length where no fused kernel fits",
+        "Give it 4-D fp16 or bf16 inputs with a head size that divides by 8, and is_causal=True in place of a mask. "
+        "Otherwise shorten the sequence or lower the batch size.",
+    ),
+    Sign(
+        r":multi_head_attention_forward:",
+        "in nn.MultiheadAttention, whose scores grow with the square of the length",
+        "Pass need_weights=False, so that it can use a fused kernel. Otherwise shorten the sequence.",
+    ),
+    Sign(
+        r"(?i):(\w*attention\w*|_?attn):.*(softmax|matmul|bmm|einsum| @ |mask|dropout)"
+        r"|: (attn|attention|att|scores|sim|dots|energy)\w* ?\+?=.*(softmax|matmul|bmm|einsum| @ |mask|dropout)",
+        "in attention, whose scores grow with the square of the length",
+        "Use F.scaled_dot_product_attention, which never stores them (attn_implementation='sdpa' in transformers). "
+        "Otherwise shorten the sequence or shrink the image.",
+    ),
+    Sign(
+        r":(cross_entropy|nll_loss|kl_div|ForCausalLMLoss|fixed_cross_entropy):"
+        r"|: .*(\blm_head\(|\bcross_entropy\(|logits\b.*\.(float|contiguous)\(|softmax\(\w*logits)",
+        "in the logits or their loss, which take positions × classes several times over",
+        "Compute the output layer and the loss in chunks of positions, or use a shorter or smaller batch.",
+    ),
+    Sign(
+        r":(cdist|pdist|pairwise_\w+|cosine_similarity):|: .*\b(cdist|pdist)\(",
+        "in comparing every item with every other, which takes memory in the square of their number",
+        "Compare a chunk of rows at a time, and keep only what you need from each.",
+    ),
+    Sign(
+        r"(?i): .*\btorch\.(cat|concat|[vh]?stack)\(\W*(self\.)?(all_\w+|\w*(pred|result|embedding|logit)\w*)",
+        "in joining collected results, which holds the parts and the whole at once",
+        "Move each part to the CPU as it is made, with .detach().cpu(), and join them there.",
+    ),
+    Sign(
+        r":(interpolate|upsample\w*):",
+        "in upsampling, whose result grows with the output's area and its channels",
+        "Reduce the channels before upsampling, work on tiles, or lower the batch size.",
+    ),
+    Sign(
+        r"torch/nn/modules/conv\.py:|:(batch_norm|instance_norm|group_norm|_?max_pool\dd):",
+        "in a convolutional layer, whose results grow with the batch and the image's area",
+        "Lower the batch size, or crop or shrink the images: half the side takes a quarter. Mixed precision saves "
+        "nearly half.",
+    ),
+    Sign(
+        r"torch/nn/modules/rnn\.py:forward:",
+        "in a recurrent layer, which keeps every time step for backward",
+        "Split long sequences and detach the hidden state between the parts, or lower the batch size.",
+    ),
+)
+_MOVING = Sign(
+    r": [^(]*(\([^)]*\))?\.(cuda\(|to\(.*(cuda|dev))",
+    "while moving a tensor to the GPU",
+    "If that is the whole data set, keep it on the CPU and move one batch at a time. If it is one batch, the card "
+    "was full already: look for tensors that are kept from step to step.",
+)
+
+_EVALUATES = re.compile(r"(?i)(?<![a-z])(val|valid\w*|eval\w*|test\w{0,3}|predict\w*|infer\w*)(?![a-z])")
+_TRAINS = re.compile(r"(?i)train(?!er)|(?<![a-z])fit(?![a-z])")
+_WITHOUT_GRADIENTS = re.compile(
+    r"transformers/trainer\w*\.py:prediction_step:|/loops/(evaluation|prediction)_loop\.py:"
+    r"|torch/(utils/_contextlib|autograd/grad_mode)\.py:decorate_context:"
+)
+_NO_GRAD_CURE = (
+    "Run it under torch.no_grad(): model.eval() alone still keeps every activation. Keep its results with .item() or "
+    ".cpu(). If you do both already, lower its batch size."
+)
+_EVALUATION_BATCH_CURE = "Gradients seem to be off already: lower its own batch size, and keep results on the CPU."
+
+
+def situation_of(frames: Sequence[Frame]) -> Situation | None:
+    """Frames run innermost first. None if they show nothing in particular."""
+    places = [f"/{each['filename']}:{each['name']}: {each.get('code', '')}".replace("\\", "/") for each in frames]
+    stage = stage_of(frames)
+    operation = next(filter(None, (_first(_OPERATIONS, [place]) for place in places[: _OPERATION_DEPTH + 1])), None)
+    if task := _first(_TASKS, places):
+        return _situation(task)
+    if _first([_GENERATING], places):
+        return _situation(_GENERATING, operation)
+    if stage in _STAGES:
+        return _situation((stage == "backward" and _first([_RETAINING], places)) or _STAGES[stage])
+    if _is_evaluating(frames):
+        cure = _EVALUATION_BATCH_CURE if any(map(_WITHOUT_GRADIENTS.search, places)) else _NO_GRAD_CURE
+        return _situation(Sign("", "in evaluation", cure), operation)
+    sign = operation or (None if stage else _first([_MOVING], places[:1]))
+    return _situation(sign) if sign else None
+
+
+def _situation(sign: Sign, operation: Sign | None = None) -> Situation:
+    more = f" The request came {operation.where}." if operation else ""
+    return Situation(
+        f"It failed {sign.where}. {sign.cure}{more}", names_operation=bool(operation) or sign in _OPERATIONS
+    )
+
+
+def _first(signs: Sequence[Sign], places: Sequence[str]) -> Sign | None:
+    return next((sign for sign in signs if any(re.search(sign.pattern, place) for place in places)), None)
+
+
+def _is_evaluating(frames: Sequence[Frame]) -> bool:
+    """By the innermost function that is named for training or for evaluating. A script goes by its file's name."""
+    for frame in frames:
+        name = frame["name"]
+        if name in ("<module>", "main"):
+            name = re.split(r"[/\\]", frame["filename"])[-1]
+        if _TRAINS.search(name):
+            return False
+        if _EVALUATES.search(name):
+            return True
+    return False

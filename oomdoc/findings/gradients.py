@@ -1,0 +1,60 @@
+"""Activations that are kept for no gradient that anyone uses, or that should not have been kept."""
+
+from oomdoc.findings import breakdown
+from oomdoc.findings.case import NOTABLE_SHARE, Case
+from oomdoc.record.schema import Finding
+from oomdoc.system.units import MIB, counted, first_few, format_bytes
+
+_NEEDLESS_SHARE, MIN_NEEDLESS_BYTES = 0.2, 16 * MIB
+
+
+def grad_in_eval(case: Case) -> Finding | None:
+    seen = case.seen
+    unused = []
+    for site in seen.forward_sites.values():
+        # The last call of a run that was cut short had no chance of a backward.
+        had_chance = case.finished or seen.training_steps > site.first_step or (site.calls > 1 and seen.steps > 0)
+        is_evaluation = site.in_eval_mode and seen.training_steps > 0 and (had_chance or not site.has_tracked_input)
+        is_habit = (
+            is_evaluation or (site.calls > 1 and had_chance) or (seen.never_trains and not site.seeks_input_gradient)
+        )
+        saved_bytes = site.saved_bytes
+        if not site.has_returned and case.ran_out:
+            saved_bytes = sum(each.bytes for each in case.parts.categories if each.name == "activations")
+        if not site.used_by_backward and is_habit and saved_bytes >= max(MIB, NOTABLE_SHARE * case.needed_bytes):
+            unused.append((saved_bytes, site))
+    if not unused:
+        return None
+    saved_bytes, site = max(unused, key=lambda item: item[0])
+    return Finding(
+        "grad_in_eval",
+        f"This forward pass keeps {format_bytes(saved_bytes)} of activations for a backward that never comes.",
+        *site.place,
+        evidence=f"It ran {counted(site.calls, 'time')} with gradients on."
+        + (" model.eval() does not turn them off." if site.in_eval_mode else ""),
+        cure="Put it under `with torch.no_grad():` or `torch.inference_mode()`.",
+        bytes=saved_bytes,
+    )
+
+
+def needless_graph(case: Case) -> Finding | None:
+    graph = case.seen.needless_graph
+    if not graph or graph.bytes < max(MIN_NEEDLESS_BYTES, _NEEDLESS_SHARE * case.peak.allocated_bytes):
+        return None
+    names = first_few([f"`{name}`" for name in graph.holders], 3) or "some weights"
+    doubt = "" if case.seen.training_steps else " No update was seen, so ignore this if you step them by hand."
+    return Finding(
+        "needless_graph",
+        f"{format_bytes(graph.bytes)} goes on the gradients of {names}, which no optimizer uses.",
+        *graph.place,
+        holder=graph.holders[0] if graph.holders else None,
+        evidence=f"This call keeps {format_bytes(graph.activation_bytes)} of activations for them. A layer keeps its "
+        f"activations, even if it is frozen, when anything before it requires gradients.{doubt}",
+        cure="Freeze those weights with requires_grad_(False), or run that part under torch.no_grad(). If they were "
+        "meant to be trained, give them to the optimizer.",
+        bytes=graph.bytes,
+    )
+
+
+def checkpointing_off(case: Case) -> Finding | None:
+    return breakdown.checkpointing_off(case.parts)

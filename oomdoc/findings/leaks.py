@@ -1,0 +1,201 @@
+"""Memory that grows from step to step, or waits for the garbage collector."""
+
+import itertools
+import math
+
+from oomdoc.findings.case import NOTABLE_SHARE, Case
+from oomdoc.findings.requests import cure_for_function
+from oomdoc.record.schema import Finding
+from oomdoc.system.units import format_bytes
+from oomdoc.watcher.observations import Cycle, Holding, Loop
+from oomdoc.watcher.steps.growth import Growth, growth_of
+
+_VIEW_SHARE = 0.5  # of the memory that it pins
+_GARBAGE_SHARE = 0.25
+_NOTABLY_MORE = 1.2
+_CHANCE_STEPS = 8  # random sizes seldom rise for longer
+_BACKWARD_IN_PARTS = "If they are summed for one backward, call backward() on each part instead: gradients add up."
+
+
+def leak(case: Case) -> Finding | None:
+    seen = case.seen
+    growths = [
+        (growth, loop) for loop in seen.loops.values() if (growth := growth_of(loop.resting.points, case.ran_out))
+    ]
+    for growth, loop in sorted(growths, key=lambda item: -item[0].total_bytes):
+        if seen.last_resting_bytes < growth.first.low_bytes + growth.total_bytes / 2:  # released after the loop
+            continue
+        if case.finished and not loop.is_training and growth.total_bytes < NOTABLE_SHARE * case.peak.allocated_bytes:
+            continue  # a finished evaluation that collected its predictions
+        holding = _grown_holding(case, growth, loop)
+        if holding and (case.ran_out or not _is_on_purpose(case, holding, loop)):
+            return _leak_finding(case, growth, loop, holding)
+    if case.ran_out and seen.holdings and seen.holdings[-1] and not seen.training_steps:
+        holding = seen.holdings[-1][0]  # a loop in which no step could be found
+        # Within one forward pass, or a chain of them as through a recurrent cell, a list holds mere activations.
+        has_separate_passes = any(x.calls >= 8 and not x.has_tracked_input for x in seen.forward_sites.values())
+        if (
+            holding.holder
+            and holding.blocks >= 8
+            and holding.bytes > case.peak.allocated_bytes / 2
+            and (has_separate_passes or not holding.has_graph)
+        ):
+            message = f"`{holding.holder}` had collected {holding.blocks:,} tensors: {format_bytes(holding.bytes)}."
+            evidence, cure = _storing(holding).strip() or None, _leak_cure(case, holding)
+            if holding.has_graph and not seen.never_trains:  # detaching what backward needs would end the training
+                cure = f"{_BACKWARD_IN_PARTS} Otherwise: {cure}"
+            return Finding("leak", message, *holding.place, holding.holder, evidence, cure, bytes=holding.bytes)
+    return None
+
+
+def _is_on_purpose(case: Case, holding: Holding, loop: Loop) -> bool:
+    """Results that are collected for use. A library that evaluates or generates lets go of them when it returns."""
+    is_lean = not (holding.through_graph or holding.through_exception or _is_small_views(holding))
+    is_collected = holding.in_library or (case.finished and holding.is_read and is_lean)
+    return holding.is_bounded or (is_collected and not loop.is_training)
+
+
+def _is_aside(case: Case, growth: Growth) -> bool:
+    """Memory ran out because one step took much more than those before it, beside which the growth is small."""
+    jump_bytes = case.needed_bytes - case.seen.earlier_peak_bytes
+    return case.ran_out and growth.total_bytes < min(jump_bytes, NOTABLE_SHARE * case.needed_bytes)
+
+
+def _grown_holding(case: Case, growth: Growth, loop: Loop) -> Holding | None:
+    """The variable that gained the most, and never let go. Weights and their state are never one."""
+    seen = case.seen
+    looks = seen.holdings[:-1] if _is_aside(case, growth) else seen.holdings  # that step's own tensors would win
+    gains = []
+    for root in dict.fromkeys(_root(holding.holder) for look in looks for holding in look):
+        sizes = [sum(each.bytes for each in look if _root(each.holder) == root) for look in looks]
+        fullest = max(range(len(sizes)), key=lambda at: (sizes[at], at))
+        holding = next(each for each in looks[fullest] if _root(each.holder) == root)
+        # The last look may come after the script's variables are gone.
+        has_shrunk = any(later < 0.75 * earlier for earlier, later in itertools.pairwise(sizes[:-1]))
+        oldest = [each.oldest_step for look in looks for each in look if each.holder == holding.holder]
+        has_shrunk |= any(0 < earlier < later for earlier, later in itertools.pairwise(oldest))
+        if not has_shrunk or (case.ran_out and fullest == len(sizes) - 1):
+            is_only_look = len(sizes) == 1 and holding.blocks >= 3
+            gains.append((sizes[fullest] - (0 if is_only_look else sizes[0]), holding))
+    gained_bytes, best = max(gains, key=lambda gain: gain[0], default=(0, None))
+    if not best or gained_bytes < growth.total_bytes / 8 or (not best.holder and seen.cycle):
+        return None
+    is_made_anew = best.old_bytes < best.bytes / 2
+    return None if is_made_anew and _inputs_explain(case, growth, loop, gained_bytes / max(1, best.bytes)) else best
+
+
+def _inputs_explain(case: Case, growth: Growth, loop: Loop, gained_share: float) -> bool:
+    """Whether the inputs grew, or vary enough for a short or slight rise to be chance."""
+    first, largest = loop.first_input, loop.largest_input
+    if not first or not largest or not largest.elements:
+        return False
+    varying_share = 1 - min(each.elements for each in loop.recent_inputs) / largest.elements
+    is_weak = growth.last.step - growth.first.step <= _CHANCE_STEPS or _is_aside(case, growth)
+    is_chance = is_weak and gained_share <= _NOTABLY_MORE * varying_share
+    return is_chance or largest.elements > _NOTABLY_MORE * first.elements
+
+
+def _root(holder: str | None) -> str | None:
+    return holder and holder.replace("[", ".").split(".")[0]
+
+
+def _leak_finding(case: Case, growth: Growth, loop: Loop, holding: Holding) -> Finding:
+    kind = "step" if loop.is_training else "evaluation step"
+    if growth.steps_per_rise < 1.5:
+        rate = f"{format_bytes(growth.bytes_per_step)} {'a' if loop.is_training else 'an'} {kind}"
+    else:
+        rate = f"{format_bytes(growth.bytes_per_rise)} every {growth.steps_per_rise:.0f} {kind}s"
+    room_bytes = case.usable_bytes - case.peak.allocated_bytes
+    full_step = loop.steps + (1 if case.ran_out else math.ceil(max(0, room_bytes) / growth.bytes_per_step))
+    is_aside = _is_aside(case, growth)
+    if is_aside:
+        outlook = "So far that is too little to be why memory ran out."
+    elif case.ran_out:
+        outlook = f"The card was full at {kind} {full_step:,}."
+    else:
+        outlook = f"If that goes on, the card is full at about {kind} {full_step:,}."
+    holder = f"`{holding.holder}`" if holding.holder else "Something outside your variables"
+    kept = "the autograd graphs of earlier steps" if holding.through_graph else "tensors from earlier steps"
+    place, name = holding.place, holding.holder
+    if _is_tied_by_create_graph(case, holding):
+        holder, kept = "backward(create_graph=True)", "the autograd graphs of earlier steps"
+        place, name = case.seen.backward_options["create_graph"], None
+    return Finding(
+        "leak",
+        f"{holder} keeps {kept}: {rate}. {outlook}",
+        *place,
+        holder=name,
+        evidence=f"{_storing(holding)}Between steps, memory rose from {format_bytes(growth.first.low_bytes)} to "
+        f"{format_bytes(growth.last.low_bytes)} and did not come back.",
+        cure=_leak_cure(case, holding),
+        bytes=round(growth.bytes_per_step),
+        step=None if is_aside else full_step,
+        caution=is_aside,
+    )
+
+
+def _leak_cure(case: Case, holding: Holding) -> str:
+    if holding.through_exception:
+        return "An exception keeps every variable of the calls that it passed through. Keep str(error) instead."
+    if holding.holder == "itertools.cycle":
+        return "It keeps every item, to repeat them. Repeat the loader instead: `while True: yield from loader`."
+    if _is_tied_by_create_graph(case, holding):
+        return (
+            "backward(create_graph=True) ties each tensor and its .grad in a loop that is never freed. "
+            "Use torch.autograd.grad(..., create_graph=True) instead, or set .grad to None after use."
+        )
+    if _is_small_views(holding):
+        return "Each is a small view that keeps the whole tensor it was cut from. Keep its .clone() instead."
+    if holding.is_bounded:
+        return "It is bounded, but the bound does not fit. Lower maxlen, or keep tensor.cpu()."
+    if holding.through_graph and "retain_graph" in case.seen.backward_options:
+        return "Detach what one step hands to the next, as in `state = state.detach()`, and drop retain_graph=True."
+    if holding.through_graph:
+        return "Keep loss.item() or tensor.detach(), which have no graph. Validate under torch.no_grad()."
+    if holding.in_library and (cure := cure_for_function(holding.function)):
+        return cure
+    return "Keep tensor.detach().cpu(), or only the metric that you need from it; or clear it as you go."
+
+
+def _is_small_views(holding: Holding) -> bool:
+    return bool(holding.holder) and not holding.through_graph and holding.visible_bytes < _VIEW_SHARE * holding.bytes
+
+
+def _is_tied_by_create_graph(case: Case, holding: Holding) -> bool:
+    is_unclaimed = not holding.holder or (holding.through_graph and not holding.stored_by)
+    return is_unclaimed and "create_graph" in case.seen.backward_options
+
+
+def _storing(holding: Holding) -> str:
+    line = holding.stored_by
+    return f"Stored at {line.file}:{line.line}: `{line.code}`. " if line else ""
+
+
+def cycle(case: Case) -> Finding | None:
+    seen, found = case.seen, case.seen.cycle
+    most_bytes = max(found.bytes if found else 0, seen.most_collected_bytes)
+    recurs = seen.collections > 1 or bool(found and found.blocks > 1 and len(seen.holdings) > 2)
+    if seen.collectable_bytes is not None and not (found and found.is_through_ctx):  # measured, so it decides
+        most_bytes = seen.collectable_bytes
+        is_enough = most_bytes >= case.needed_bytes - case.usable_bytes and most_bytes >= 0.1 * case.needed_bytes
+        recurs = recurs or is_enough
+        found = found or Cycle(None, most_bytes, 0, seen.garbage_place)
+    least_bytes = (NOTABLE_SHARE if recurs else _GARBAGE_SHARE) * case.peak.allocated_bytes
+    if not found or not most_bytes or most_bytes < least_bytes or not (recurs or case.ran_out):
+        return None
+    if found.is_through_ctx:
+        message = f"{format_bytes(most_bytes)} of results are kept on the ctx of the function that made them."
+        cure = "Use ctx.save_for_backward(result), and read it from ctx.saved_tensors."
+    else:
+        what = "an earlier model's weights and state" if found.holds_model else "tensors"
+        message = (
+            f"Up to {format_bytes(most_bytes)} of {what} waited in a reference cycle, which only Python's garbage "
+            "collector frees. It does not watch GPU memory, so it may come too late."
+        )
+        cure = (
+            "Call gc.collect() before you make the next model. torch.cuda.empty_cache() alone frees none of it."
+            if found.holds_model
+            else "Break the cycle (delete that reference, or make it a weakref), or call gc.collect() now and then."
+        )
+    evidence = found.description and f"The cycle: {found.description}."
+    return Finding("cycle", message, *found.place, evidence=evidence, cure=cure, bytes=most_bytes)

@@ -1,0 +1,136 @@
+"""The requests that failed, and the parts of a step that ask for too much."""
+
+import math
+
+from oomdoc.findings import breakdown
+from oomdoc.findings.case import Case
+from oomdoc.record.schema import Finding
+from oomdoc.system.units import counted, format_bytes, format_shape
+from oomdoc.watcher.evidence import Place, Request
+
+_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "mm": "@", "bmm": "@"}
+_CURES = {  # by a library's function
+    "sliding_window_inference": 'Pass device="cpu" to stitch the result on the CPU; sw_device keeps the model\'s work.',
+    "to_dense_adj": "A dense matrix has a cell for every pair of nodes. Keep the edges sparse, or sample them.",
+    "to_dense_batch": "Every graph is padded to the largest. Pass max_num_nodes, or batch graphs of like size.",
+    "cdist": "It has a distance for every pair. Give it a few thousand rows at a time, and keep only what you need.",
+    "one_hot": "It has 8 bytes for each class of each label. Give the loss the labels themselves, or use gather().",
+    "nested_concat": "The Trainer collects every batch's logits. Set eval_accumulation_steps, or "
+    "preprocess_logits_for_metrics.",
+}
+_LOGITS_CURE = (
+    "Make the logits and their loss a few positions at a time, each chunk under torch.utils.checkpoint. "
+    "`oomdoc probe --chunked-loss` measures that."
+)
+
+
+def cure_for_function(*calls: str | None) -> str | None:
+    names = " ".join(filter(None, calls))
+    return next((cure for name, cure in _CURES.items() if f"{name}(" in names), None)
+
+
+def caught_oom(case: Case) -> Finding | None:
+    caught = {place: each for place, each in case.seen.caught.items() if each.count}
+    if not caught:
+        return None
+    place, most = max(caught.items(), key=lambda item: item[1].count)
+    count, steps = sum(each.count for each in caught.values()), case.seen.steps
+    # A search for the batch size fails a few times, and then settles.
+    was_search = steps > 1 and all(each.last_step == 1 for each in caught.values())
+    where = f", in {most.function}" if most.function else ""
+    cause = f" Then, {most.differences[0]}." if most.differences else ""
+    return Finding(
+        "caught_oom",
+        f"Memory ran out {counted(count, 'time')}, and the script caught the error and went on. "
+        f"It finished {counted(steps, 'step')}.",
+        *place,
+        evidence=f"The first, in step {most.first_step:,}, asked for {format_bytes(most.bytes)}{where}.{cause}",
+        cure="Work that failed was skipped, or done again more slowly. "
+        + ("Cap or split such samples." if most.differences else f"`{case.fit_command}` finds what fits."),
+        bytes=most.bytes,
+        step=most.first_step,
+        caution=was_search or case.ran_out,
+    )
+
+
+def attention_fallback(case: Case) -> Finding | None:
+    use, request = case.parts.attention, case.parts.request
+    if use and request and ("by_hand", "") in use.obstacles and request.bytes > case.usable_bytes / 2:
+        return None  # one tensor is at fault, and may be no attention at all
+    return breakdown.attention_fallback(case.parts, case.is_short)
+
+
+def large_loss(case: Case) -> Finding | None:
+    request = case.parts.request
+    is_accident = case.seen.broadcast or (request and _broadcasts(request) and request.bytes > case.usable_bytes / 2)
+    return breakdown.large_loss(case.parts, _LOGITS_CURE) if case.is_short and not is_accident else None
+
+
+def large_allocation(case: Case) -> Finding | None:
+    failed, broadcast = case.parts.request, case.seen.broadcast
+    if failed and not case.is_fragmented and (failed.bytes > case.usable_bytes / 2 or _dwarfs_the_input(failed, case)):
+        request = failed
+    elif broadcast and broadcast.bytes >= 0.2 * case.peak.allocated_bytes:
+        request = broadcast
+    else:
+        return None
+    shape = f", for a tensor of {format_shape(request.shape)}" if request.shape else ""
+    return Finding(
+        "large_allocation",
+        f"{_operation(request)} asks for {format_bytes(request.bytes)} at once{shape}; the card has room for "
+        f"{format_bytes(case.usable_bytes)} in all.",
+        *request.place,
+        evidence="Its arguments were broadcast against each other." if _broadcasts(request) else None,
+        cure=cure_for_function(request.function, request.expression) or _cure_for_size(request, case),
+        bytes=request.bytes,
+    )
+
+
+def card_full(case: Case, place: Place) -> Finding:
+    """When no other finding explains a failure."""
+    largest = next(each for each in case.parts.categories if each.name not in ("cache", "context"))
+    request = case.parts.request
+    return Finding(
+        "card_full",
+        f"The card is full, and no fault that oomdoc knows is why. The largest part is {largest.name}, at "
+        f"{format_bytes(largest.bytes)}.",
+        *place,
+        cure=(request and cure_for_function(request.function, request.expression))
+        or f"`{case.fit_command}` finds the batch that fits, and tries the fixes.",
+    )
+
+
+def _cure_for_size(request: Request, case: Case) -> str:
+    if _broadcasts(request):
+        return (
+            "If that was not meant, give both the same shape, with squeeze() or view_as(). If it was, work in chunks."
+        )
+    if case.parts.attention and case.parts.attention.place == request.place:
+        return "If this is attention, F.scaled_dot_product_attention needs no such matrix. If not, work in chunks."
+    return f"If that size is meant, work in chunks, or let `{case.fit_command}` find a batch or size that fits."
+
+
+def _dwarfs_the_input(request: Request, case: Case) -> bool:
+    """A layer's result is a few dozen times the input. When a few of those fill the card, the batch is too large."""
+    input_elements = case.seen.open_input[1].elements if case.seen.open_input else 0
+    return request.is_repeated and request.bytes > max(case.usable_bytes / 6, 1000 * input_elements)
+
+
+def _broadcasts(request: Request) -> bool:
+    if len(request.input_shapes) != 2 or "mm" in (request.operation or "mm") or "conv" in (request.operation or ""):
+        return False
+    return (
+        request.bytes > 64 * max(map(math.prod, request.input_shapes))
+        and request.input_shapes[0] != request.input_shapes[1]
+    )
+
+
+def _operation(request: Request) -> str:
+    shapes = [f"({format_shape(shape)})" for shape in request.input_shapes]
+    if request.function:
+        return request.function
+    if request.operation in _SYMBOLS and len(shapes) == 2:
+        return f" {_SYMBOLS[request.operation]} ".join(shapes)
+    if request.operation and shapes:
+        return f"{request.operation} of {' and '.join(shapes[:3])}"
+    return f"`{request.expression}`" if request.expression else "This line"

@@ -1,0 +1,52 @@
+"""How far a simulated peak may be from a real one. docs/accuracy.md gives the evidence."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+
+from oomdoc.record.schema import Finding, Peak
+from oomdoc.system.units import MIB
+from oomdoc.trace.replay import Replay
+
+# A share for workspaces and the cache's layout, and a flat amount for the kernels that a real context loads.
+_MARGINS = {"cuda": (0.0, 0), "virtual": (0.11, 64 * MIB), "portable": (0.2, 0)}
+# Shares of what the allocator can get. A real card may give it less, or place its blocks otherwise.
+_SMALLER_CARD, _LARGER_CARD = 0.94, 1.1
+_CROWDED_SHARE = 0.7  # with more tensors than this, emptying the cache may not leave a piece that is large enough
+_FULL_SHARE = 0.95  # with more than this, no layout helps
+_ENDLESS_FAULTS = ("leak", "cycle", "caught_oom")
+
+
+def with_bounds(peak: Peak, engine: str, available_bytes: int | None) -> Peak:
+    """`available_bytes` is what the process could get, if it fitted: near that, the allocator frees its cache."""
+    context_bytes = peak.device_bytes - peak.reserved_bytes
+    share, flat_bytes = _MARGINS[engine]
+    most_bytes = round(peak.device_bytes * (1 + share)) + flat_bytes
+    return dataclasses.replace(
+        peak,
+        device_bytes_at_least=min(peak.tensor_bytes or peak.allocated_bytes, peak.allocated_bytes) + context_bytes,
+        device_bytes_at_most=max(peak.device_bytes, min(most_bytes, available_bytes or most_bytes)),
+    )
+
+
+def is_narrow_fit(
+    allocated_bytes: int, reserved_bytes: int, usable_bytes: int, was_full: bool, fits_within: Callable[[int], bool]
+) -> bool:
+    """Whether a real card might refuse a job that a simulated one took.
+
+    If the card `was_full`, the job went on only because the cache could be given back, which one block placed
+    otherwise can prevent. `fits_within` tries the job with less memory.
+    """
+    if was_full and allocated_bytes > _CROWDED_SHARE * usable_bytes:
+        return True
+    less_bytes = int(_SMALLER_CARD * usable_bytes)
+    return (was_full or reserved_bytes > less_bytes) and not fits_within(less_bytes)
+
+
+def is_narrow_failure(replay: Replay, usable_bytes: int) -> bool:
+    """Whether a real card might have met the request that ends `replay`: there was room, and nearly in one piece."""
+    return replay.tensor_bytes <= _FULL_SHARE * usable_bytes and replay.fits(int(_LARGER_CARD * usable_bytes))
+
+
+def would_fail_anyway(findings: Iterable[Finding | None]) -> bool:
+    """A leak, say, ends the job on any card, however narrowly this request failed."""
+    return any(each and not each.caution and each.kind in _ENDLESS_FAULTS for each in findings)

@@ -1,0 +1,32 @@
+"""Let the allocator grow its segments, so that its cache cannot fall into pieces."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from oomdoc.fixes.code import Stage, once
+from oomdoc.fixes.fix import Patient, Remedy, Saves, Technique
+
+if TYPE_CHECKING:
+    from oomdoc.engines.meter import Meter
+
+
+class ExpandableSegments(Technique):
+    option = "expandable_segments"
+    intrusiveness = 10
+    saves = Saves.CACHE
+    is_portable = True
+    works_from_outside = True
+
+    def doses(self, patient: Patient) -> Sequence[Remedy]:
+        settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
+        if self.is_on(patient.options) or "expandable_segments:True" in settings:
+            return ()
+        setting = 'os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"'
+        code = once("# before importing torch", setting, stage=Stage.PROCESS)
+        return [
+            Remedy("expandable_segments", "expandable segments", {self.option: True}, "same results; Linux only", code)
+        ]
+
+    def on_device(self, meter: "Meter") -> None:
+        meter.expand_segments()

@@ -1,0 +1,125 @@
+"""What a technique is, and what it prescribes. Imports torch only where an effect runs."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from oomdoc.fixes.edit import Remedy
+from oomdoc.fixes.switching import Wishes, by_switches, own_switch, placed
+from oomdoc.jobs.command.plan import ScriptOptions
+from oomdoc.jobs.plan import Plan
+from oomdoc.record.cards import Card
+from oomdoc.record.options import Options
+from oomdoc.trials.outcome import Outcome
+
+if TYPE_CHECKING:
+    import torch
+
+    from oomdoc.engines.meter import Meter
+    from oomdoc.jobs.command.live import LiveScript
+    from oomdoc.jobs.model.placing import Setup
+
+
+DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_LARGE_SHARE = 0.2  # of the card
+
+
+class Saves(enum.Flag):
+    CACHE = enum.auto()
+    STATE = enum.auto()  # weights, gradients and the optimizer's tensors
+    ACTIVATIONS = enum.auto()
+
+
+@dataclass(frozen=True)
+class Patient:
+    options: Options
+    plan: Plan
+    card: Card
+    outcome: Outcome  # of a run to the end, if need be on an unlimited card
+
+    @property
+    def has_large_state(self) -> bool:
+        """Whether weights, gradients and optimizer state are worth another library."""
+        return self.outcome.lasting_bytes >= _LARGE_SHARE * self.card.usable_bytes
+
+    @property
+    def loading(self) -> dict[str, str]:
+        """How a pretrained model is loaded as it is now, in the fields of `code.Loading`."""
+        assert self.plan.pretrained
+        precision = self.options.precision or self.plan.precision
+        if precision.startswith("amp-"):
+            precision = (
+                precision.removeprefix("amp-") if self.options.lora and self.plan.precision != "fp32" else "fp32"
+            )
+        library, source = self.plan.pretrained
+        return {
+            "library": library,
+            "model_class": self.plan.model,
+            "source": source,
+            "dtype": DTYPES[precision],
+            "quantization": self.options.quantize or "",
+        }
+
+
+class Technique:
+    option: str  # the field of Options, and so the flag, that turns it on
+    intrusiveness: int  # the milder are prescribed first, and take effect first
+    saves: Saves = Saves(0)
+    conflicts: tuple[str, ...] = ()  # options that it cannot be used with
+    may_backfire = False  # it can cost more than it saves, so a combination is also tried without it
+    takes_more_cards = False  # so it is the last resort
+    keeps_batch = True  # false where it changes what the batch means, so that no ceiling is searched under it
+    is_portable = False
+    switch_names = ""  # a pattern of the names under which scripts have a switch of their own for it
+    works_from_outside = False  # on a script that has none
+    library: str | None = None  # the optional package that it uses
+    freezes_weights = False  # so it can help where the weights' gradients alone overflow
+
+    def is_on(self, options: Options) -> bool:
+        return options.is_given(self.option)
+
+    def needs(self, options: Options) -> tuple[str, ...]:
+        """The options of other techniques, without which it cannot be used on this job."""
+        return ()
+
+    def doses(self, patient: Patient) -> Sequence[Remedy]:
+        """Mildest first; none where it does not apply, or is in use already."""
+        return ()
+
+    def intrusiveness_for(self, patient: Patient) -> int:
+        return self.intrusiveness
+
+    def wishes(self, dose: Remedy) -> Wishes:
+        """How a script's own switch would have to be set."""
+        return {self.switch_names: [True]} if self.switch_names else {}
+
+    def for_script(self, dose: Remedy, patient: Patient) -> Remedy | None:
+        script = patient.plan.script
+        assert script
+        if setting := own_switch(script, self.wishes(dose)):
+            return by_switches(dose, [setting], {"turned": (setting,)})
+        return placed(dose, script) if self.works_from_outside else None
+
+    def offers(self, patient: Patient) -> Sequence[Remedy]:
+        """Its doses, in a script's own terms if the patient is one."""
+        if not patient.plan.script:
+            return self.doses(patient)
+        return [adapted for dose in self.doses(patient) if (adapted := self.for_script(dose, patient))]
+
+    # Its effect on a trial, where it is on
+
+    def on_device(self, meter: "Meter") -> None:
+        """Before anything is allocated."""
+
+    def before_placing(self, setup: "Setup") -> None:
+        """While the model is still on the CPU."""
+
+    def after_placing(self, setup: "Setup") -> None:
+        """Before the optimizer is made."""
+
+    def on_optimizer(self, optimizer: "torch.optim.Optimizer") -> None:
+        """Before its first step."""
+
+    def on_script(self, script: "LiveScript", options: ScriptOptions, plan: Plan) -> None:
+        """Before a script starts, in place of the two about placing."""

@@ -1,0 +1,46 @@
+"""An optimizer that keeps less for each weight."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from oomdoc.fixes.code import Stage, once
+from oomdoc.fixes.fix import Patient, Remedy, Saves, Technique
+from oomdoc.fixes.switching import Wishes
+from oomdoc.jobs.command.plan import ScriptOptions
+from oomdoc.jobs.plan import Plan
+from oomdoc.record.options import Options
+
+if TYPE_CHECKING:
+    from oomdoc.jobs.command.live import LiveScript
+
+
+class LighterOptimizer(Technique):
+    option = "optimizer"
+    intrusiveness = 60
+    saves = Saves.STATE
+    is_portable = True
+    works_from_outside = True
+    switch_names = "optim|optimizer|opt"
+
+    def is_on(self, options: Options) -> bool:
+        return (options.optimizer or "").lower() in ("adafactor", "sgd")
+
+    def doses(self, patient: Patient) -> Sequence[Remedy]:
+        if patient.outcome.optimizer in (None, "SGD", "Adafactor"):
+            return ()
+        version = tuple(int(part) for part in patient.outcome.torch_version.split(".")[:2])
+        name, settings = ("Adafactor", "") if version >= (2, 5) else ("SGD", ", lr=0.01")
+        code = once(f"optimizer = torch.optim.{name}(model.parameters(){settings})", stage=Stage.OPTIMIZER)
+        return [
+            Remedy(
+                "lighter_optimizer", f"the {name} optimizer", {self.option: name.lower()}, "trains differently", code
+            )
+        ]
+
+    def wishes(self, dose: Remedy) -> Wishes:
+        return {self.switch_names: [dose.changes[self.option]]}
+
+    def on_script(self, script: "LiveScript", options: ScriptOptions, plan: Plan) -> None:
+        from oomdoc.jobs.model.optimizers import make_optimizer
+
+        script.replace_optimizers(lambda weights: make_optimizer(options.optimizer or "", weights))

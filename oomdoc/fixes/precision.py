@@ -1,0 +1,89 @@
+"""Compute, or keep the weights, in 16 bits."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from oomdoc.fixes.code import Code, once
+from oomdoc.fixes.fix import DTYPES, Patient, Remedy, Saves, Technique
+from oomdoc.fixes.switching import Wishes
+from oomdoc.jobs.command.plan import ScriptOptions
+from oomdoc.jobs.plan import Plan
+
+if TYPE_CHECKING:
+    from oomdoc.jobs.command.live import LiveScript
+    from oomdoc.jobs.model.placing import Setup
+
+
+_ON_OR_OFF, _BY_NAME = "(use_|enable_)?(amp|autocast|mixed_precision)", "(mixed_)?precision|amp_dtype"
+_FIRST_WITH_BF16 = 80  # a compute capability
+
+
+class Precision(Technique):
+    option = "precision"
+    intrusiveness = 30
+    saves = Saves.ACTIVATIONS | Saves.STATE
+    may_backfire = True  # autocast keeps a second copy of the weights
+    is_portable = True
+    works_from_outside = True
+    switch_names = f"bf16|fp16|{_ON_OR_OFF}|{_BY_NAME}"
+
+    def doses(self, patient: Patient) -> Sequence[Remedy]:
+        options, plan = patient.options, patient.plan
+        short = "bf16" if patient.card.compute_capability >= _FIRST_WITH_BF16 else "fp16"
+        in_use = options.precision or plan.precision
+        lacks_kernels = (in_use, short) == ("bf16", "fp16") and options.inference
+        if (in_use != "fp32" and not lacks_kernels) or plan.uses_autocast:
+            return ()
+        dtype, price = f"torch.{DTYPES[short]}", "different numerics"
+        if options.inference or (options.lora and plan.pretrained and short == "bf16"):  # no weight to keep exact
+            code = once(f"model.to({dtype})  # and the inputs too")
+            if plan.pretrained:
+                code = Code(loading={**patient.loading, "cast_to": DTYPES[short]})
+            title = "fp16, which this card has" if lacks_kernels else "half precision"
+            return [Remedy("half_precision", title, {self.option: short}, price, code)]
+        loop: dict[str, Any] = {"forward_context": f'torch.autocast("cuda", {dtype})', "preamble": []}
+        if options.fsdp:
+            loop["preamble"].append(
+                f"# and give each fully_shard mp_policy=MixedPrecisionPolicy({dtype}, torch.float32)"
+            )
+        if short == "fp16":
+            loop["preamble"].append("scaler = torch.amp.GradScaler()  # once")
+            loop["scaler"] = "scaler"
+        return [Remedy("mixed_precision", "mixed precision", {self.option: f"amp-{short}"}, price, Code(loop=loop))]
+
+    def before_placing(self, setup: "Setup") -> None:
+        import torch
+
+        is_mixed, _, short = (setup.options.precision or "").rpartition("-")
+        dtype = getattr(torch, DTYPES[short])
+        setup.dtype, setup.autocast_dtype = (torch.float32, dtype) if is_mixed else (dtype, None)
+        if is_mixed and setup.options.lora:  # frozen weights need no fp32 copy, and the adapters have their own
+            setup.dtype = None if setup.plan.precision == "fp32" else dtype
+
+    def wishes(self, dose: Remedy) -> Wishes:
+        short = dose.changes[self.option].removeprefix("amp-")
+        names = ["bf16-mixed", "bf16", "bfloat16"] if short == "bf16" else []
+        return {short: [True], _BY_NAME: [*names, "16-mixed", "fp16", "float16", "amp"], f"{_ON_OR_OFF}|fp16": [True]}
+
+    def on_script(self, script: "LiveScript", options: ScriptOptions, plan: Plan) -> None:
+        """From a training step's forward pass to its backward, so that the loss is inside, as in the code to paste."""
+        import torch
+
+        from oomdoc.compat.tensors import tree_map
+
+        dtype, region = getattr(torch, DTYPES[(options.precision or "").removeprefix("amp-")]), contextlib.ExitStack()
+
+        def widened(value: Any) -> Any:
+            return value.float() if isinstance(value, torch.Tensor) and value.dtype == dtype else value
+
+        def in_autocast(model: torch.nn.Module, call: Callable[[], Any]) -> Any:
+            if not torch.is_autocast_enabled() and torch.is_grad_enabled() and model.training:
+                region.enter_context(torch.autocast("cuda", dtype))
+            if torch.is_autocast_enabled():
+                return call()
+            with torch.autocast("cuda", dtype):
+                return tree_map(widened, call())
+
+        script.around_call.append(in_autocast)
+        script.before_backward.append(region.close)

@@ -1,0 +1,110 @@
+"""One rank under FSDP, which divides weights, gradients and optimizer state, but not activations."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from oomdoc.fixes.code import Code, Stage, once
+from oomdoc.fixes.fix import DTYPES, Patient, Remedy, Saves, Technique
+from oomdoc.record.cards import NCCL_BYTES
+from oomdoc.record.options import UNQUANTIZED
+from oomdoc.system.errors import UsageError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from oomdoc.jobs.model.placing import Setup
+    from oomdoc.watcher.attribution.recorder import Recorder
+
+
+_CARD_COUNTS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+
+
+class Sharding(Technique):
+    option = "fsdp"
+    intrusiveness = 100
+    saves = Saves.STATE
+    conflicts = ("ddp", "generate")
+    takes_more_cards = True
+
+    def doses(self, patient: Patient) -> Sequence[Remedy]:
+        """Each count of cards on which a share of the state would fit."""
+        if (patient.options.quantize or patient.plan.quantization) not in (None, UNQUANTIZED):
+            return ()
+        ranks, room_bytes = patient.options.fsdp or 1, patient.card.usable_bytes - NCCL_BYTES
+        whole_bytes = patient.outcome.lasting_bytes * ranks
+        return [
+            Remedy(
+                "fsdp",
+                f"FSDP on {cards} cards",
+                {self.option: cards},
+                "each card takes this batch",
+                _code(patient, cards),
+            )
+            for cards in _CARD_COUNTS
+            if cards > ranks and whole_bytes / cards < room_bytes
+        ]
+
+    def before_placing(self, setup: "Setup") -> None:
+        """Each unit is sharded before the next arrives, so the model is never whole on the card."""
+        import torch
+        from torch.distributed.device_mesh import init_device_mesh
+
+        from oomdoc.compat.distributed import fsdp_module, join_fake_group
+
+        if setup.plan.has_lazy_layers:
+            raise UsageError("--fsdp needs every weight to exist. Replace the lazy layers with sized ones.")
+        ranks, dtype = setup.options.fsdp or 1, setup.autocast_dtype
+        join_fake_group(ranks)
+        fsdp, mesh = fsdp_module(), init_device_mesh("cuda", (ranks,))
+        policy = fsdp.MixedPrecisionPolicy(dtype, torch.float32) if dtype else fsdp.MixedPrecisionPolicy()
+        setup.call = whole = setup.whole_step()
+        for unit in [*_units(setup.model, setup.plan.shards), whole]:
+            setup.place(unit)
+            for name, each in unit.named_parameters():
+                if not each.dim():
+                    raise UsageError(f"FSDP cannot shard {name}, which has no dimensions. Give it the shape (1,).")
+            fsdp.fully_shard(unit, mesh=mesh, mp_policy=policy)
+            if setup.recorder:
+                unit.register_forward_pre_hook(functools.partial(_watch_whole_gradients, setup.recorder))
+
+
+def _code(patient: Patient, cards: int) -> Code:
+    lines = [
+        f"# torchrun --nproc-per-node {cards} train.py, with the model still on the CPU",
+        "from torch.distributed.fsdp import fully_shard",
+        'torch.distributed.init_process_group("nccl")',
+        'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
+    ]
+    is_mixed, _, short = (patient.options.precision or "").rpartition("-")
+    policy = ", mp_policy=policy" if is_mixed else ""
+    if is_mixed:
+        lines.append(f"policy = torch.distributed.fsdp.MixedPrecisionPolicy(torch.{DTYPES[short]}, torch.float32)")
+    if patient.plan.shards:
+        lines += [
+            "for block in reversed(list(model.modules())[1:]):",
+            f"    if type(block).__name__ in {patient.plan.shards}:",
+            f"        fully_shard(block{policy})",
+        ]
+    return once(*lines, f"fully_shard(model{policy})  # then make the optimizer", stage=Stage.SHARDING)
+
+
+def _units(model: "nn.Module", classes: tuple[str, ...]) -> "list[nn.Module]":
+    """Inner ones first. Weights that are shared with the outside stay with the root."""
+
+    def uses(module: "nn.Module") -> Counter[int]:
+        return Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
+
+    everywhere = uses(model)
+    chosen = [each for each in model.modules() if type(each).__name__ in classes and each is not model]
+    return [each for each in reversed(chosen) if all(count == everywhere[key] for key, count in uses(each).items())]
+
+
+def _watch_whole_gradients(recorder: "Recorder", unit: "nn.Module", _: Any) -> None:
+    """A gathered weight's gradient is gone by the end of backward, so label it as it arrives."""
+    from oomdoc.compat.autograd import has_gradient_hooks
+
+    for weight in unit.parameters():
+        if weight.requires_grad and not hasattr(weight, "placements") and not has_gradient_hooks(weight):
+            weight.register_post_accumulate_grad_hook(lambda each: recorder.label_gradients([each]))

@@ -1,0 +1,67 @@
+"""A remedy in a script's own terms: by its switches where it has them, or else as lines to paste."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from oomdoc.fixes.code import Stage, once
+from oomdoc.fixes.edit import Remedy
+from oomdoc.jobs.command.plan import ScriptPlan
+from oomdoc.jobs.command.switches import FLAG, KINDS, PLACEHOLDER, Place, Switch, named
+
+Wishes = Mapping[str, Sequence[Any]]  # by a pattern of names: the values that would do, the best first
+
+_LEGEND = "# for model and optimizer, put the script's own names"
+
+
+def own_switch(script: ScriptPlan, wishes: Wishes) -> tuple[Switch, Any] | None:
+    found = [
+        (switch, value)
+        for pattern, values in wishes.items()
+        for switch in named(script.switches, pattern)
+        for value in values
+        if switch.takes(value) and value != switch.value
+    ]
+    return min(found, key=lambda each: KINDS.index(each[0].kind), default=None)
+
+
+def by_switches(dose: Remedy, settings: Sequence[tuple[Switch, Any]], changes: Mapping[str, Any]) -> Remedy:
+    """`settings` are what the user has to set, and `changes` what makes a trial do the same."""
+    are_flags = all(switch.kind == FLAG and not switch.goes_first for switch, _ in settings)
+    arguments = tuple(word for switch, value in settings for word in switch.words(value)) if are_flags else ()
+    code = once(*(instruction(switch, value) for switch, value in settings))
+    return dataclasses.replace(dose, changes=changes, code=code, arguments=arguments, is_own_switch=True)
+
+
+def instruction(switch: Switch, value: Any) -> str:
+    if switch.kind == PLACEHOLDER:
+        return f"# with {value} for {switch.spelling}"
+    if switch.kind == FLAG:
+        return f"# with {' '.join(switch.words(value))}"
+    owner = f"in {switch.owner}(...) " if switch.owner else ""
+    places = ", ".join(f"{file}:{line}" for file, line in switch.places)
+    return f"{switch.spelling}={value!r}  # {owner}at {places or 'its line'}"
+
+
+def placed(dose: Remedy, script: ScriptPlan) -> Remedy:
+    """Its code, with where it goes."""
+    setup, loop = dose.code.setup, dict(dose.code.loop)
+    stage = Stage.LOADING if dose.code.loading else setup[0][0] if setup else Stage.PROCESS
+    what, place = "where the optimizer is made", script.optimizer_place
+    if stage == Stage.OPTIMIZER:
+        what = "keeping its groups and learning rate"
+    if stage < Stage.OPTIMIZER:
+        what, place = (
+            ("where the model is loaded", script.loading_place) if script.loading_place else ("before this", place)
+        )
+    if stage > Stage.PROCESS and place and not (setup and setup[0][1].startswith("#")):
+        setup = ((stage, _comment(what, place)), *setup)
+    if loop and script.model_place:
+        loop["heading"] = _comment("the training step in outline", script.model_place)
+    legend = _LEGEND if re.search(r"\b(model|optimizer)\b", str(dose.code)) else ""
+    return dataclasses.replace(dose, code=dataclasses.replace(dose.code, setup=setup, loop=loop, legend=legend))
+
+
+def _comment(what: str, place: Place) -> str:
+    return f"# at {place[0]}:{place[1]}, {what}"

@@ -1,0 +1,1 @@
+"""What oomdoc measures: a script, or a model in a plain loop."""

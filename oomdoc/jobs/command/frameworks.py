@@ -1,0 +1,101 @@
+"""The settings of training frameworks: finding them, turning them, and bringing their validation forward."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from oomdoc.compat import patches
+from oomdoc.jobs.command.loaders import Loaders
+from oomdoc.jobs.command.switches import SETTING, Switch
+from oomdoc.jobs.command.tour import STEPS_A_PASS
+from oomdoc.system import frames
+
+Values = dict[str, Any]
+
+_MICRO_BATCHES = 2  # every later one is like the second
+
+
+@dataclass(frozen=True)
+class Framework:
+    points: tuple[patches.Point, ...]  # where its settings arrive
+    settings: Mapping[str, Any]  # each with its default or, in a tuple, its choices; None if it only counts where given
+    shorten: Callable[[Values], None] = lambda _: None
+    has_attributes: bool = False  # the settings are the object's, not the call's keywords
+
+
+def _shorten_trainer(values: Values) -> None:
+    values.update(save_strategy="no", load_best_model_at_end=False, auto_find_batch_size=False, push_to_hub=False)
+    values.update(num_train_epochs=min(values["num_train_epochs"], 2), eval_delay=0)
+    values["gradient_accumulation_steps"] = min(values["gradient_accumulation_steps"], _MICRO_BATCHES)
+    if "steps" in (values.get("eval_strategy"), values.get("evaluation_strategy")):
+        values["eval_steps"] = STEPS_A_PASS - 1
+
+
+def _shorten_lightning(values: Values) -> None:
+    """It validates after as many batches as its loader's length, which a loader that is cut short never gives."""
+    parts = min(values.get("accumulate_grad_batches", 1), _MICRO_BATCHES)
+    values.update(
+        accumulate_grad_batches=parts, val_check_interval=(STEPS_A_PASS - 1) * parts, check_val_every_n_epoch=None
+    )
+
+
+_FRAMEWORKS = (
+    Framework(
+        patches.TRAINER_SETTINGS,
+        {
+            "per_device_train_batch_size": None,
+            "per_device_eval_batch_size": None,
+            "gradient_accumulation_steps": None,
+            "gradient_checkpointing": False,
+            "bf16": False,
+            "fp16": False,
+            "max_length": None,  # TRL's
+            "optim": ("adafactor", "sgd", "adamw_8bit", "paged_adamw_8bit"),
+        },
+        _shorten_trainer,
+        has_attributes=True,
+    ),
+    Framework(
+        patches.LIGHTNING_SETTINGS,
+        {"accumulate_grad_batches": 1, "precision": ("bf16-mixed", "16-mixed")},
+        _shorten_lightning,
+    ),
+    Framework(patches.FABRIC_SETTINGS, {"precision": ("bf16-mixed", "16-mixed")}),
+    # Its accumulation does nothing unless the script's loop asks for it.
+    Framework(patches.ACCELERATE_SETTINGS, {"gradient_accumulation_steps": None, "mixed_precision": ("bf16", "fp16")}),
+)
+
+
+def follow_frameworks(turned: Mapping[Switch, Any], found: list[Switch], loaders: Loaders) -> None:
+    def configure(framework: Framework, original: Callable[..., Any], made: Any, /, *args: Any, **kwargs: Any) -> Any:
+        values, owner = vars(made) if framework.has_attributes else kwargs, type(made).__name__
+        if not any(each.kind == SETTING and each.owner != owner for each in found):  # a Trainer makes an Accelerator
+            found.extend(_switches(framework, owner, values))
+        values.update({each.spelling: value for each, value in turned.items() if each.owner == owner})
+        framework.shorten(values)
+        return original(made, *args, **kwargs)
+
+    def adopt(make: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
+        make(loader, *args, **kwargs)
+        loaders.adopt(loader, loader.bs)
+
+    patches.FASTAI_LOADER.wrap_on_import(adopt)
+    for framework in _FRAMEWORKS:
+        for point in framework.points:
+            point.wrap_on_import(functools.partial(configure, framework))
+
+
+def _switches(framework: Framework, owner: str, values: Values) -> list[Switch]:
+    place = frames.users_place()
+    switches = []
+    for name, default in framework.settings.items():
+        choices = default if isinstance(default, tuple) else ()
+        value = values.get(name)
+        value = default if value is None and not choices else value
+        if value is not None or choices:
+            shown = value if isinstance(value, int) else str(getattr(value, "value", value))  # of an enum
+            switches.append(
+                Switch(SETTING, name, shown, choices=choices, owner=owner, places=(place,) if place else ())
+            )
+    return switches

@@ -1,0 +1,109 @@
+"""A script or a notebook as a list of statements, each of which knows its file or cell."""
+
+import __future__
+
+import ast
+import json
+import linecache
+import re
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from oomdoc.system.errors import UsageError
+from oomdoc.system.files import decode
+from oomdoc.system.sources import read_source
+from oomdoc.system.units import GIB, format_bytes
+
+MAX_NOTEBOOK_BYTES = GIB  # its outputs may hold pictures
+
+_MAGIC = re.compile(r"^([ \t]*)(?:\w+ *= *)?(%[a-zA-Z]\w*|!|\?)(?:[ \t]*)((?:.*\\\n)*.*)$", re.MULTILINE)
+_WRAPS_PYTHON = ("time", "timeit", "capture", "prun")
+
+
+@dataclass(frozen=True)
+class Statement:
+    filename: str  # for a notebook, `PATH:cell N`
+    node: ast.stmt
+    future_flags: int = 0
+
+    def compiled(self) -> types.CodeType:
+        return compile(ast.Module([self.node], []), self.filename, "exec", self.future_flags, dont_inherit=True)
+
+
+def is_notebook(path: Path) -> bool:
+    return path.suffix.lower() == ".ipynb"
+
+
+def check_script(verb: str, command: Sequence[str]) -> None:
+    """Refuse what cannot be run, before any process starts. `verb` is oomdoc's command."""
+    path = Path(command[0])
+    if path.name.startswith("python") and not path.suffix.endswith(("py", "ipynb")):
+        raise UsageError(f"Leave out `{command[0]}`: oomdoc {verb} {' '.join(command[1:]) or 'train.py'}")
+    (notebook_cells if is_notebook(path) else read_source)(path)
+
+
+def read_program(path: Path) -> list[Statement]:
+    """Raises SyntaxError as Python would."""
+    sources = notebook_cells(path) if is_notebook(path) else {str(path): read_source(path)}
+    statements, flags = [], 0
+    for filename, source in sources.items():
+        for node in _with_products_folded(ast.parse(source, filename)).body:
+            if isinstance(node, ast.ImportFrom) and node.module == "__future__":
+                for alias in node.names:
+                    flags |= getattr(getattr(__future__, alias.name, None), "compiler_flag", 0)
+            statements.append(Statement(filename, node, flags))
+    return statements
+
+
+def _with_products_folded(module: ast.Module) -> ast.Module:
+    """`steps = 5 * 8` becomes 40, as in Python's compiler, and so a constant that a trial can set."""
+    for node in (each for each in ast.walk(module) if isinstance(each, ast.Assign | ast.AnnAssign | ast.keyword)):
+        match node.value:
+            case ast.BinOp(left=ast.Constant(value=int(left)), op=ast.Mult(), right=ast.Constant(value=int(right))):
+                node.value = ast.copy_location(ast.Constant(left * right), node.value)
+    return module
+
+
+def notebook_cells(path: Path) -> dict[str, str]:
+    """The Python of each code cell, by its name. Cells are counted from 1, with those of text."""
+    try:
+        if path.stat().st_size > MAX_NOTEBOOK_BYTES:
+            raise UsageError(f"{path} is over {format_bytes(MAX_NOTEBOOK_BYTES)}. Clear its outputs and save it again.")
+        cells = json.loads(decode(path.read_bytes()))["cells"]
+        code = {number: "".join(each["source"]) for number, each in enumerate(cells, 1) if each["cell_type"] == "code"}
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise UsageError(f"{path} is not a Jupyter notebook of format 4. Open it and save it again.") from None
+    sources = {}
+    for number, text in code.items():
+        name, text = f"{path}:cell {number}", text.replace("\r\n", "\n")
+        linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
+        sources[name] = _without_magics(text)
+    return sources
+
+
+def _without_magics(cell: str) -> str:
+    """Line for line. Shell commands, such as `!pip install`, are left out."""
+    if whole := re.match(r"\s*%%(\w+).*", cell):
+        return _without_magics("\n" * whole[0].count("\n") + cell[whole.end() :]) if whole[1] in _WRAPS_PYTHON else ""
+    try:
+        ast.parse(cell)
+    except SyntaxError:
+        return _MAGIC.sub(_as_python, cell)
+    return cell
+
+
+def _as_python(magic: re.Match[str]) -> str:
+    indent, name, rest = magic[1], magic[2].lstrip("%"), magic[3]
+    if name == "time":
+        return indent + rest
+    statement = "pass"
+    if name == "cd":
+        folder = rest.strip(" '\"")
+        statement = f"__import__('os').chdir({folder!r})"
+    elif name == "env" and (setting := re.fullmatch(r"(\w+)[= ](.*)", rest.strip())):
+        statement = f"__import__('os').environ[{setting[1]!r}] = {setting[2].strip()!r}"
+    return indent + statement + "\n" * rest.count("\n")

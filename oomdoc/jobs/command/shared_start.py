@@ -1,0 +1,135 @@
+"""The start of a script that is the same in every trial: its imports, and its set-up where forking after it is safe."""
+
+import ast
+import contextlib
+import importlib
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import psutil
+
+from oomdoc.compat import patches
+from oomdoc.jobs.command.plan import SharedStart
+from oomdoc.jobs.command.program import Statement
+from oomdoc.jobs.command.switches import literals_in, name_of
+from oomdoc.system import frames
+
+_SETS_VARIABLES = re.compile(r"environ\[[^]]*\] =|environ\.(setdefault|update|pop)|putenv|load_dotenv")
+
+
+def import_libraries(statements: Sequence[Statement]) -> None:
+    """Those that the script imports before it could have set a variable that they read."""
+    for node in (each.node for each in statements):
+        if _SETS_VARIABLES.search(ast.unparse(node)):
+            return
+        if isinstance(node, ast.Import | ast.ImportFrom) and all(map(_is_installed, _packages_of(node))):
+            with contextlib.suppress(Exception):  # the script will meet it at its own line
+                exec(compile(ast.Module([node], []), "<oomdoc import>", "exec"), {})
+
+
+def import_all(names: Sequence[str]) -> None:
+    for name in names:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+
+
+def _packages_of(node: ast.Import | ast.ImportFrom) -> list[str]:
+    names = [each.name for each in node.names] if isinstance(node, ast.Import) else [node.module or ""]
+    return [name.partition(".")[0] for name in names]
+
+
+def _is_installed(package: str) -> bool:
+    with contextlib.suppress(ValueError, ImportError):
+        spec = importlib.util.find_spec(package)
+        return bool(spec and spec.origin and _is_librarys(spec.origin))
+    return False
+
+
+def _is_librarys(filename: object) -> bool:
+    return isinstance(filename, str) and frames.origin_of(filename) in (frames.LIBRARY, frames.TORCH)
+
+
+class StartFinder:
+    """Follows the first run of a script, to see how much of it later trials can share."""
+
+    def __init__(self, statements: Sequence[Statement], switch_names: re.Pattern[str]) -> None:
+        self._statements, self._switch_names = statements, switch_names
+        self._shared, self._is_shareable = 0, True
+        self._known = set(sys.modules)
+        self._libraries: tuple[str, ...] | None = None
+        self._resources = _resources()
+        patches.START_CUDA.wrap(self._start_cuda)
+        sys.argv = _Arguments(sys.argv, self.stop_sharing)
+
+    def stop_sharing(self) -> None:
+        """The script has done something that depends on the trial, or that a trial has to see."""
+        self._is_shareable = False
+
+    def each_statement(self, is_untouched: Callable[[], bool]) -> Iterator[Statement]:
+        for statement in self._statements:
+            if any(self._switch_names.fullmatch(name_of(name)) for name, _ in literals_in(statement.node)):
+                self.stop_sharing()
+            yield statement
+            # Forks would share an open file's position, and lose a thread.
+            self._is_shareable = self._is_shareable and is_untouched() and _resources() == self._resources
+            self._shared += self._is_shareable
+
+    def result(self) -> SharedStart:
+        sets_variables = any(
+            _SETS_VARIABLES.search(ast.unparse(each.node)) for each in self._statements[self._shared :]
+        )
+        libraries = self._new_libraries() if self._libraries is None else self._libraries
+        return SharedStart(self._shared, () if sets_variables else libraries)
+
+    def _start_cuda(self, start: Callable[[], None]) -> None:
+        self.stop_sharing()
+        if self._libraries is None and (importing := _packages_being_imported()):
+            self._libraries = tuple(each for each in self._new_libraries() if each.partition(".")[0] not in importing)
+        start()
+
+    def _new_libraries(self) -> tuple[str, ...]:
+        new = ((name, module) for name, module in list(sys.modules.items()) if name not in self._known)
+        return tuple(name for name, module in new if _is_librarys(getattr(module, "__dict__", {}).get("__file__")))
+
+
+class _Arguments(list[str]):
+    def __init__(self, arguments: Sequence[str], on_read: Callable[[], None]) -> None:
+        super().__init__(arguments)
+        self._on_read = on_read
+
+    def __getitem__(self, index: Any) -> Any:
+        self._on_read()
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[str]:
+        self._on_read()
+        return super().__iter__()
+
+    def __len__(self) -> int:
+        self._on_read()
+        return super().__len__()
+
+    def __contains__(self, word: object) -> bool:
+        return word in list(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+def _packages_being_imported() -> set[str]:
+    frame: Any = sys._getframe()
+    packages = set()
+    while frame:
+        if frame.f_code.co_name == "<module>" and _is_librarys(frame.f_code.co_filename):
+            packages.add(frame.f_globals["__name__"].partition(".")[0])
+        frame = frame.f_back
+    return packages
+
+
+def _resources() -> tuple[int, ...]:
+    process = psutil.Process()
+    return (process.num_threads(), process.num_fds()) if hasattr(os, "fork") else ()

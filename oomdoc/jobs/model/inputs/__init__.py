@@ -1,0 +1,1 @@
+"""Working out which inputs a model takes, and making batches of them."""

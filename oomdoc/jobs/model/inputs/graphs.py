@@ -1,0 +1,194 @@
+"""The inputs of a graph network, told by their names. A batch counts nodes, and the edges follow from those."""
+
+import contextlib
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from oomdoc.jobs.model.inputs.candidates import Candidates, distinct, is_target
+from oomdoc.jobs.model.inputs.copies import is_users
+from oomdoc.jobs.model.inputs.layouts import named_parameters
+from oomdoc.jobs.plan import BATCH, EDGES, GRAPHS, NODES_PER_GRAPH, STRUCTURES, InputSpec, Plan
+from oomdoc.record.schema import Guess
+
+TRIAL_BATCHES = (67, 131)  # several graphs, for a BatchNorm over them, and like no width
+_USUAL_FEATURES = 128  # for a lazy layer
+_MAX_WIDTHS = 8
+
+_EDGE_LIST = re.compile(r"\w*edge_?(index|idx|list)\w*$|edges$|adj_t$")
+_ADJACENCY = re.compile(r"adj(acency)?(_?mat(rix)?)?$")
+_ENDS = {"senders": "receivers", "row": "col", "src": "dst", "edge_src": "edge_dst"}
+_MEMBERSHIP = re.compile(r"batch(_?(index|idx|vec(tor)?))?$|graph_(ids?|index|idx)$")
+_NODE_FEATURES = re.compile(r"(x|h|feat(ure)?s?|node\w*)$")
+_EDGE_FEATURES = re.compile(r"edge_?(attr|feat|emb)\w*$|e(feats?)?$")
+_ATTRIBUTES = re.compile(
+    r"\b(?!self\.|torch\.|args\.)\w+\.(x|z|pos|edge_index|adj_t|edge_attr|edge_weight|edge_type|batch|y|\w+_mask)\b(?!\()"
+)
+_SPARSE_PRODUCT = re.compile(r"\bspmm\b|sparse\.mm\b")
+
+
+def graph_layouts(model: nn.Module, step: Callable[..., Any] | None) -> list[Plan]:
+    """What to try filling, or nothing if it is no graph network. `step` takes the whole batch in `forward`'s place."""
+    parameters = named_parameters(model.forward)
+    names = [each.name for each in parameters]
+    required = [each.name for each in parameters if each.default is each.empty]
+    if not step and _has_structure(names, model):
+        takes_edge_features = any(getattr(each, "edge_dim", None) for each in model.modules())
+        wanted = [name for name in names if name in required or name == "x" or _is_structure(name)]
+        richer = [name for name in names if name in wanted or _EDGE_FEATURES.match(name)]
+        sets = [richer, wanted] if takes_edge_features else [wanted, richer]
+        return [_layout("arguments", each) for each in dict.fromkeys(map(tuple, sets))]
+    if not step and len(required) != 1:
+        return []
+    methods = [*_own_methods(model), *([step] if step else [])]
+    if not any({"edge_index", "adj_t"} & set(each.__code__.co_names) for each in methods if hasattr(each, "__code__")):
+        return []
+    read = sorted(set(_ATTRIBUTES.findall(_source_of(methods))), key=lambda name: (name not in ("x", "z"), name))
+    return [_layout("graph", read)] if any(map(_EDGE_LIST.match, read)) else []
+
+
+def with_structure(specs: tuple[InputSpec, ...]) -> tuple[InputSpec, ...]:
+    """Stated inputs, with real edges in place of integers that would all be 0."""
+    names = [spec.name or "" for spec in specs]
+
+    def filled(spec: InputSpec, name: str) -> InputSpec:
+        sides = spec.dimensions
+        if "int" not in spec.dtype:
+            return spec
+        if _EDGE_LIST.match(name) and sides[:2] == (BATCH, 2) and len(sides) == 3 and name != "edges":
+            sides = sides[1:]  # as in 2x5000, which got the batch put before it
+        if len(sides) == 2 and sides[0] == 2 and (_EDGE_LIST.match(name) or str(sides[1]).endswith(BATCH)):
+            return dataclasses.replace(spec, dimensions=sides, fill="edges")
+        is_membership = _MEMBERSHIP.match(name) and sides == (BATCH,) and any(map(_NODE_FEATURES.match, names))
+        fill = "membership" if is_membership else _end_of(name, names)
+        return dataclasses.replace(spec, fill=fill) if fill and len(sides) == 1 else spec
+
+    return tuple(map(filled, specs, names))
+
+
+def is_graph(plan: Plan) -> bool:
+    return any(spec.fill in STRUCTURES for spec in plan.inputs)
+
+
+def graph_guess(plan: Plan) -> Guess:
+    graphs = f", in graphs of {NODES_PER_GRAPH}" if any(spec.fill == "membership" for spec in plan.inputs) else ""
+    return Guess("graph", f"B nodes with {EDGES.removesuffix(BATCH)} edges each{graphs}", "--input or build_batch()")
+
+
+class GraphCandidates(Candidates):
+    def for_names(self, names: list[str]) -> list[list[InputSpec]]:
+        return [[dataclasses.replace(each, name=name) for each in self._for_name(name, names)] for name in names]
+
+    def for_layer(self, layer: nn.Module, name: str) -> list[InputSpec]:
+        if _is_structure(name):
+            return []
+        rows = EDGES if _EDGE_FEATURES.match(name) else BATCH
+        if isinstance(layer, nn.Embedding):
+            return [InputSpec(shape, "int64", limit=layer.num_embeddings) for shape in ((rows,), (rows, 1))]
+        return [InputSpec((rows, width)) for width in _widths_of(layer)]
+
+    def _for_name(self, name: str, names: list[str]) -> list[InputSpec]:
+        if _EDGE_LIST.match(name):
+            return [InputSpec((2, EDGES), "int64", "edges")]
+        if _ADJACENCY.match(name):
+            return [InputSpec((BATCH, BATCH), fill="sparse"), InputSpec((2, EDGES), "int64", "edges")]
+        if end := _end_of(name, names):
+            return [InputSpec((EDGES,), "int64", end)]
+        if _MEMBERSHIP.match(name):
+            return [InputSpec((BATCH,), "int64", "membership")]
+        if name.startswith("edge_type"):
+            relations = min((getattr(each, "num_relations", 0) for each in self._layers), key=lambda n: (not n, n))
+            return [InputSpec((EDGES,), "int64", limit=relations)]
+        if name.startswith("edge_weight"):
+            return [InputSpec((EDGES,), fill="ones")]
+        if name.endswith("_mask"):
+            return [InputSpec((BATCH,), "bool", "ones")]
+        if is_target(name):
+            return list(self._labels())
+        others = [InputSpec((), fill="none"), InputSpec((), fill="constant")]
+        return distinct([*self._features(name), *others])
+
+    def _features(self, name: str) -> Iterator[InputSpec]:
+        rows = EDGES if _EDGE_FEATURES.match(name) else BATCH
+        if name in ("pos", "coords", "coord"):
+            yield InputSpec((rows, 3))
+        if rows == EDGES:
+            widths = (getattr(each, "edge_dim", 0) for each in self._layers)
+            yield from (InputSpec((rows, width)) for width in widths if width)
+        yield from distinct(spec for layer in self._layers for spec in self.for_layer(layer, name))[:_MAX_WIDTHS]
+        for tables in self._of_kind(nn.ModuleList):  # one for each column, as for an atom's properties
+            if len(tables) and all(isinstance(each, nn.Embedding) for each in tables):
+                yield InputSpec((rows, len(tables)), "int64", limit=2)
+        yield from (InputSpec((rows, width)) for width in (_USUAL_FEATURES, 3, 1))
+
+    def _labels(self) -> Iterator[InputSpec]:
+        heads = [
+            width
+            for layer in self._layers
+            for name in ("out_features", "out_channels")
+            for width in _number(layer, name)
+        ]
+        for rows in (BATCH, GRAPHS):
+            yield InputSpec((rows,), "int64", "zeros")
+            yield InputSpec((rows,), fill="zeros")
+            yield from (InputSpec((rows, width), fill="zeros") for width in heads[-1:])
+
+
+def _widths_of(layer: nn.Module) -> list[int]:
+    widths = [*_number(layer, "in_channels"), *_number(layer, "in_features")]
+    return [width if width > 0 else _USUAL_FEATURES for width in widths]
+
+
+def _number(layer: nn.Module, name: str) -> list[int]:
+    value = getattr(layer, name, None)
+    value = value[0] if isinstance(value, tuple) else value  # a layer for two kinds of node
+    return [value] if isinstance(value, int) else []
+
+
+def _is_structure(name: str) -> bool:
+    return bool(_EDGE_LIST.match(name) or _ADJACENCY.match(name) or _MEMBERSHIP.match(name))
+
+
+def _has_structure(names: list[str], model: nn.Module) -> bool:
+    """`edges` may be an image's, and a dense `adj` belongs to a batch of small graphs."""
+    has_graph_layers = any(hasattr(each, "propagate") for each in model.modules())
+    takes_images = any(isinstance(each, nn.Conv2d | nn.Conv3d) for each in model.modules())
+    if any(_EDGE_LIST.match(name) and name != "edges" for name in names):
+        return True
+    if any(_end_of(name, names) for name in names):
+        return not takes_images
+    if "edges" in names:
+        return has_graph_layers or (any(map(_NODE_FEATURES.match, names)) and not takes_images)
+    is_adjacency = any(map(_ADJACENCY.match, names))
+    return is_adjacency and (has_graph_layers or bool(_SPARSE_PRODUCT.search(_source_of(_own_methods(model)))))
+
+
+def _end_of(name: str, names: list[str]) -> str | None:
+    """Where the edges come as two lists. With no nodes beside them, `src` and `dst` may be anything."""
+    for source, target in _ENDS.items() if any(map(_NODE_FEATURES.match, names)) else ():
+        if {source, target} <= set(names) and name in (source, target):
+            return "sources" if name == source else "targets"
+    return None
+
+
+def _layout(packing: str, names: Any) -> Plan:
+    return Plan(tuple(InputSpec((), name=name) for name in names), packing)
+
+
+def _own_methods(model: nn.Module) -> list[Callable[..., Any]]:
+    """The model's `forward`, and every method that the user wrote for it or its layers."""
+    kinds = {kind for layer in model.modules() for kind in type(layer).__mro__}
+    own = [kind for kind in kinds if is_users(kind)]
+    return [type(model).forward, *(each for kind in own for each in vars(kind).values() if inspect.isfunction(each))]
+
+
+def _source_of(functions: list[Callable[..., Any]]) -> str:
+    texts = []
+    for function in functions:
+        with contextlib.suppress(OSError, TypeError):
+            texts.append(inspect.getsource(function))
+    return "\n".join(texts)

@@ -1,0 +1,59 @@
+"""What a plan says of a model from transformers or diffusers, by which techniques know whether they apply."""
+
+import dataclasses
+import json
+from typing import Any
+
+from oomdoc.jobs.model.generation import check_generates
+from oomdoc.jobs.model.libraries.quantizing import quantization_for
+from oomdoc.jobs.model.libraries.vision_language import VisionLanguage
+from oomdoc.jobs.model.loading.target import Target
+from oomdoc.jobs.model.loading.targets import LIBRARIES, split_target
+from oomdoc.jobs.plan import Plan
+from oomdoc.record.options import Options
+from oomdoc.record.schema import Guess
+from oomdoc.system.errors import UsageError
+
+
+def check_suits(target: Target, model: Any, options: Options) -> str | None:
+    """Refuse flags that this model cannot take. Returns how it is quantised."""
+    if options.generate:
+        check_generates(model)
+    if options.image_size and not isinstance(target.feed, VisionLanguage):
+        raise UsageError("--image-size is for an hf: model that takes images beside its text. Use --size instead.")
+    if not (quantization := quantization_for(options, target.quantization_config)):
+        return None
+    if not options.inference and not options.lora:
+        raise UsageError(
+            f"Weights in {quantization.name} cannot be trained. Add --lora 16 to train adapters beside them, "
+            "or --generate or --inference to run the model."
+        )
+    if options.fsdp:
+        raise UsageError("oomdoc cannot shard quantised weights. Drop --fsdp, or add --quantize none.")
+    return quantization.name
+
+
+def with_traits(plan: Plan, target: Target, model: Any, options: Options) -> Plan:
+    library = type(model).__module__.partition(".")[0]
+    if library not in ("transformers", "diffusers") or not hasattr(model, "from_pretrained"):
+        return plan
+    where, name = split_target(options.target)
+    source = json.dumps(name, ensure_ascii=False) if where in LIBRARIES else "model_name"
+    if target.subfolder:
+        source += f', subfolder="{target.subfolder}"'
+    has_labels = bool(plan.feed) or any(each.name == "labels" for each in plan.inputs) or not plan.inputs
+    guesses = plan.guesses
+    if where == "hf" and not options.precision and model.config.dtype:
+        dtype = str(model.config.dtype).removeprefix("torch.")
+        guesses = (*guesses, Guess("precision", f"{dtype}, as in the config", "--precision"))
+    return dataclasses.replace(
+        plan,
+        pretrained=(library, source),
+        predicts_next_token=has_labels and predicts_next_token(model),
+        guesses=guesses,
+    )
+
+
+def predicts_next_token(model: Any) -> bool:
+    is_causal = hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
+    return is_causal and model.get_output_embeddings() is not None

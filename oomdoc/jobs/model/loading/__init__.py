@@ -1,0 +1,1 @@
+"""From a target, as the user wrote it, to a model."""

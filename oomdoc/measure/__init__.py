@@ -1,1 +1,0 @@
-"""Inside a worker: record allocations, attribute the peak, find what holds memory."""

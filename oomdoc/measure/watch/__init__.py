@@ -1,1 +1,0 @@
-"""Following a loop that knows nothing of oomdoc."""

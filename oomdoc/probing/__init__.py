@@ -1,1 +1,0 @@
-"""`probe`: measure a workload, find its ceilings, and try the fixes."""

@@ -1,1 +1,0 @@
-"""Readers for what users already have: error messages, logs and snapshots. None imports torch."""

@@ -1,0 +1,148 @@
+"""The catalogue of cards that can be simulated. To add one, add a row to cards.csv; see docs/virtual-gpu.md."""
+
+import csv
+import dataclasses
+import difflib
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from oomdoc.record.schema import Process
+from oomdoc.system.errors import UsageError
+from oomdoc.system.units import MIB, TIB
+
+DEFAULT_CARD = "RTX 3090"
+COMMON_CARDS = ("RTX 4060", "T4", "A100 80GB")
+UNLIMITED_BYTES = 4 * TIB
+NCCL_BYTES = 1536 * MIB  # it takes 1 to 2 GiB, by version and topology
+
+_FILLER = re.compile(
+    r"nvidia|geforce|tesla|quadro|rtx|gtx|sxm\d?|dgxs|fhhl|hbm\d\w?|blackwell|workstation|server|edition|generation"
+    r"|gpu|(with )?max ?q( design)?|sff|oem|active"
+)
+_CAPACITY = re.compile(r"(?<![a-z\d])(\d{1,3}) ?gi?b\b")
+_MAKERS_PREFIX = re.compile(r"^(NVIDIA )?(GeForce )?")
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    compute_capability: int  # 86 for 8.6
+    multiprocessors: int
+    total_bytes: int  # as torch sees it, which is less than nvidia-smi's total
+    context_bytes: int
+    other_processes_bytes: int = 0
+    is_estimate: bool = False  # its total comes from a like card, not from a report of this one
+
+    @property
+    def usable_bytes(self) -> int:
+        return max(0, self.total_bytes - self.context_bytes - self.other_processes_bytes)
+
+    @property
+    def capability_text(self) -> str:
+        return f"{self.compute_capability // 10}.{self.compute_capability % 10}"
+
+
+def unlimited(card: Card) -> Card:
+    return dataclasses.replace(card, total_bytes=UNLIMITED_BYTES, other_processes_bytes=0)
+
+
+def capped(card: Card, cap_bytes: int | None) -> Card:
+    if not cap_bytes or cap_bytes >= card.total_bytes - card.other_processes_bytes:
+        return card
+    return dataclasses.replace(card, name=f"capped {card.name}", total_bytes=cap_bytes, other_processes_bytes=0)
+
+
+def estimated_context_bytes(multiprocessors: int) -> int:
+    """A line through the contexts that the catalogue knows."""
+    return max(128, 4 * multiprocessors) * MIB
+
+
+@dataclass(frozen=True)
+class RealCard:
+    card: Card
+    other_processes: tuple[Process, ...] = ()
+    index: int = 0  # as in cuda:N. Only a survey tells it
+    is_shared: bool = False  # filling it could make someone's work fail
+    is_unified: bool = False  # its memory is the host's
+    withheld_bytes: int = 0  # held by nobody, yet not on offer from CUDA, and so left out of the card's total
+    spilled_bytes: int = 0  # lent by the driver from RAM, at the peak
+    peak_has_tuning: bool = False  # the workspaces with which cudnn.benchmark tried its algorithms
+
+
+@functools.cache
+def catalogue() -> tuple[Card, ...]:
+    return tuple(map(_card_of, _rows()))
+
+
+def suggested_cards() -> list[Card]:
+    """Those that people commonly have or rent, from the smallest."""
+    return sorted((_card_of(row) for row in _rows() if row["mark"] == "common"), key=lambda card: card.total_bytes)
+
+
+def short_name(drivers_name: str) -> str:
+    return _MAKERS_PREFIX.sub("", drivers_name)
+
+
+def card_like(name: str, compute_capability: int, total_bytes: int) -> Card:
+    """A card of which the driver has told this much. The rest comes from its row, or from the nearest one."""
+    namesakes = _namesakes(_parts(name)[0])
+    nearest = min(
+        namesakes or catalogue(),
+        key=lambda card: (abs(card.compute_capability - compute_capability), abs(card.total_bytes - total_bytes)),
+    )
+    name = nearest.name if namesakes else short_name(name)
+    return Card(name, compute_capability, nearest.multiprocessors, total_bytes, nearest.context_bytes)
+
+
+def find_card(name: str) -> Card:
+    """The card meant by `3090`, `rtx3090` or `NVIDIA GeForce RTX 3090`."""
+    model, gib = _parts(name)
+    for row in _rows():
+        if (model, gib) in map(_parts, filter(None, [row["name"], *row["other_names"].split(";")])):
+            return _card_of(row)
+    sized = [card for card in _namesakes(model) if not gib or abs(card.total_bytes / MIB / 1024 / gib - 1) < 0.12]
+    if len(sized) == 1:
+        return sized[0]
+    if sized:
+        raise UsageError(f"--gpu {name} could be {' or '.join(repr(card.name) for card in sized)}. Name one of them.")
+    models = {_parts(card.name)[0]: card.name for card in catalogue()}
+    close = [models[each] for each in difflib.get_close_matches(model, models, cutoff=0.6)]
+    hint = f" The closest: {', '.join(close)}." if close else ""
+    raise UsageError(
+        f"--gpu {name} is not in the catalogue.{hint} `oomdoc gpus` lists it; for another card, name a similar one "
+        "and give its size with --memory."
+    )
+
+
+@functools.cache
+def _rows() -> list[dict[str, str]]:
+    with Path(__file__).with_name("cards.csv").open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def _card_of(row: dict[str, str]) -> Card:
+    multiprocessors = int(row["multiprocessors"])
+    return Card(
+        name=row["name"],
+        compute_capability=int(row["compute_capability"].replace(".", "")),
+        multiprocessors=multiprocessors,
+        total_bytes=int(row["total_mib"]) * MIB,
+        context_bytes=int(row["context_mib"] or 0) * MIB or estimated_context_bytes(multiprocessors),
+        is_estimate=row["mark"] == "estimate",
+    )
+
+
+def _namesakes(model: str) -> list[Card]:
+    """The model in each of its sizes."""
+    cards = [card for card in catalogue() if _parts(card.name)[0] == model]
+    return cards or [card for card in catalogue() if _parts(card.name)[0] == model.replace("pcie", "")]
+
+
+@functools.cache
+def _parts(name: str) -> tuple[str, int | None]:
+    """A name's model, and the capacity in GiB if it states one."""
+    words = re.sub(r"[-_]", " ", name.lower()).replace("mobile", "laptop")
+    capacity = _CAPACITY.search(words)
+    return re.sub(r"\W", "", _FILLER.sub("", _CAPACITY.sub("", words))), int(capacity[1]) if capacity else None

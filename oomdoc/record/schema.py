@@ -1,0 +1,378 @@
+"""The record: all that a command found out. Reports are drawn from it alone; docs/record.md describes it.
+
+Its JSON form is a promise. Add fields with defaults; rename and remove nothing.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from oomdoc.record.options import Options
+from oomdoc.system.version import __version__
+
+FORMAT = 1
+REAL_ENGINE = "cuda"
+
+CATEGORIES = (
+    "parameters", "buffers", "gradients", "optimizer", "activations", "kv_cache", "inputs",
+    "temporaries", "kept", "workspace", "other", "cache", "context",
+)  # fmt: skip
+
+# Cause before symptom: findings are ranked in this order.
+FINDING_KINDS = (
+    "leak", "cycle", "caught_oom", "wrong_device", "grad_in_eval", "needless_graph", "checkpointing_off",
+    "model_copies", "stale_result", "input_spike", "attention_fallback", "idle_tensors", "large_loss",
+    "large_allocation", "large_layer", "index_limit", "fragmentation", "other_process",
+    "card_full", "request_exceeds_card", "capped", "non_torch_memory", "library_workspace", "host_memory",
+    "not_memory", "unknown",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int | None = None
+    bytes: int | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str | None = None
+    total_bytes: int | None = None
+    usable_bytes: int | None = None  # what the allocator can get: total - context - others
+    other_processes_bytes: int = 0
+    context_bytes: int | None = None
+    compute_capability: str | None = None
+    index: int | None = None
+    assumed: bool = False  # no card was named or found, so this is the default one
+    other_processes: tuple[Process, ...] = ()
+
+
+@dataclass(frozen=True)
+class Guess:
+    what: str
+    value: str
+    override: str  # the flag or hook that replaces the guess
+
+
+@dataclass(frozen=True)
+class OtherModel:
+    name: str
+    parameters: int
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Something that the real job does and `probe` did not run."""
+
+    kind: str  # loss, model, copy, forward, loop, line, chance or part
+    what: str
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class Knob:
+    name: str  # as the script spells it
+    kind: str  # placeholder, flag, literal, setting or loader
+    file: str | None = None
+    line: int | None = None
+    other_lines: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What the trials of a script ran of it, and what they did not."""
+
+    tried: tuple[str, ...] = ()
+    missed: tuple[str, ...] = ()
+    in_validation: bool = False  # that is where memory ran out
+    steps: int = 0  # of training
+
+
+@dataclass(frozen=True)
+class Workload:
+    target: str
+    batch: int | None = None
+    size: tuple[int, ...] | None = None
+    parameters: int | None = None
+    model: str | None = None
+    precision: str | None = None
+    optimizer: str | None = None
+    sample: str = "sample"  # what one item of a batch is: image, volume, sequence, sample
+    input_bytes: int | None = None  # one batch
+    guesses: tuple[Guess, ...] = ()
+    left_out: tuple[LeftOut, ...] = ()  # if there is any, the figures are a lower bound
+    quantization: str | None = None  # nf4, fp4 or int8
+    follows_config: bool = False  # a pretrained model's own dtype and quantisation hold, unless a flag says otherwise
+    models: tuple[OtherModel, ...] = ()  # those of a script besides the one that `parameters` counts
+    batch_knob: Knob | None = None  # how `fit` set the batch
+    size_knob: Knob | None = None
+    folder: str | None = None  # in which `fit` ran the script
+
+
+@dataclass(frozen=True)
+class Peak:
+    allocated_bytes: int
+    reserved_bytes: int
+    device_bytes: int  # reserved + context
+    device_bytes_at_most: int | None = None
+    device_bytes_at_least: int | None = None  # with no cache and no optional workspace
+    tensor_bytes: int | None = None  # the allocated peak without library workspaces: what `check` gates on
+    phase: str | None = None
+    step: int | None = None
+    bytes_per_sample: int | None = None
+    fixed_bytes: int | None = None
+    host_bytes: int = 0  # weights and state that were offloaded or paged to the host: no part of the figures above
+    at_failure: bool = False  # the state when memory ran out, so the job needs more than this
+    engine: str | None = None  # where these figures come from, if not from the record's engine
+    needs_bytes: int | None = None  # the smallest capacity on which the job runs, context included
+
+
+@dataclass(frozen=True)
+class Category:
+    name: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class ModuleUse:
+    """A module's own memory at the peak, without its children's."""
+
+    name: str
+    bytes: int
+    type: str | None = None
+    shape: tuple[int, ...] | None = None  # of its largest tensor
+    dtype: str | None = None
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class LineUse:
+    file: str
+    line: int
+    bytes: int
+    code: str | None = None
+    function: str | None = None
+
+
+@dataclass(frozen=True)
+class TensorUse:
+    bytes: int
+    category: str
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    operation: str | None = None
+    module: str | None = None
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class Holder:
+    """What keeps some of the memory alive."""
+
+    variable: str | None  # None where no variable does
+    bytes: int
+    kind: str = "tensors"  # tensors, graph, weights, trained weights, optimizer or garbage
+    tensors: int = 0
+    shapes: tuple[tuple[int, ...], ...] = ()  # those with the most bytes
+    file: str | None = None  # where most of it was allocated
+    line: int | None = None
+    stored_by: LineUse | None = None  # the line that adds to the variable
+    step: int | None = None  # when it was seen, if before the peak
+
+
+@dataclass(frozen=True)
+class TrialPoint:
+    batch: int
+    size: tuple[int, ...] | None
+    outcome: str  # fits, memory, model or index
+    device_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class CardCeiling:
+    name: str
+    total_bytes: int
+    batch: int | None  # None: not searched
+    # The rest is for a card that --gpu named.
+    fits: bool | None = None
+    device_bytes: int | None = None
+    fix: Fix | None = None  # the mildest that makes it fit
+    close_call: bool = False  # it fits, but too narrowly to promise
+
+
+@dataclass(frozen=True)
+class FrontierPoint:
+    size: tuple[int, ...]
+    batch: int  # the largest; 0: nothing fits
+    limit: str | None = None  # as `Ceilings.batch_limit`
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    batch: int | None = None  # 0: nothing fits
+    size: tuple[int, ...] | None = None
+    trials: int = 0
+    safe_batch: int | None = None
+    batch_limit: str | None = None  # what set the ceiling: memory, model, index, data, or search for oomdoc's own limit
+    size_limit: str | None = None
+    size_multiple: int | None = None
+    engine: str | None = None  # where the search ran, if not on the record's engine
+    other_cards: tuple[CardCeiling, ...] = ()
+    tried: tuple[TrialPoint, ...] = ()
+    confirmed: bool | None = None  # whether a real card took the batch that a virtual one found
+    frontier: tuple[FrontierPoint, ...] = ()  # smallest size first
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    message: str
+    file: str | None = None
+    line: int | None = None
+    holder: str | None = None
+    evidence: str | None = None
+    cure: str | None = None
+    bytes: int | None = None
+    step: int | None = None
+    caution: bool = False  # worth knowing, though nothing failed because of it
+
+
+@dataclass(frozen=True)
+class Fix:
+    name: str
+    flags: tuple[str, ...]
+    device_bytes: int
+    batch_ceiling: int | None = None
+    title: str = ""
+    allocated_bytes: int | None = None
+    fits: bool = False
+    price: str = ""
+    code: str = ""
+    recommended: bool = False
+    engine: str | None = None  # where it was tried
+    confirmed: bool | None = None  # whether it then fitted on the real card; None if it was not run there
+    arguments: tuple[str, ...] = ()  # the script's own that apply it, to append to its command
+    close_call: bool = False  # it fits, but too narrowly to promise
+
+
+@dataclass(frozen=True)
+class Failure:
+    requested_bytes: int | None = None
+    total_bytes: int | None = None
+    free_bytes: int | None = None
+    allocated_bytes: int | None = None
+    reserved_bytes: int | None = None
+    message: str | None = None
+    file: str | None = None
+    line: int | None = None
+    step: int | None = None
+    operation: str | None = None
+    shape: tuple[int, ...] | None = None  # of the tensor that it asked for
+    dtype: str | None = None
+    function: str | None = None  # the library's, under the user's line
+    expression: str | None = None  # the part of that line that was running
+    operands: tuple[str, ...] = ()  # such as `boxes (16384×4)`
+    differences: tuple[str, ...] = ()  # tensors that were larger than in the earlier steps
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    bytes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class PhaseStart:
+    name: str
+    position: int
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Memory over time, thinned to a few hundred points. The series stack up to the allocated figure."""
+
+    unit: str  # what a position counts: event or step
+    positions: tuple[int, ...]
+    series: tuple[Series, ...]
+    reserved_bytes: tuple[int, ...] = ()
+    phases: tuple[PhaseStart, ...] = ()
+    peak_position: int | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """How a watched script went."""
+
+    steps: int
+    ended: str  # finished, out_of_memory, error, interrupted, step_limit
+    exit_code: int = 0
+    saw_validation: bool = False
+    ended_in_validation: bool = False
+    rank: int | None = None
+    output_folder: str | None = None  # where a simulated run's files went
+    diverted_files: tuple[str, ...] = ()
+    timeline: Timeline | None = None  # over steps
+    diverted_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Record:
+    format: int = FORMAT
+    command: str = "probe"  # probe, fit, run or explain
+    engine: str | None = None  # cuda, virtual or portable; None for a message or a snapshot
+    versions: dict[str, str] = field(default_factory=lambda: {"oomdoc": __version__})
+    options: Options | None = None
+    device: Device | None = None
+    workload: Workload | None = None
+    fits: bool | None = None
+    peak: Peak | None = None
+    categories: tuple[Category, ...] = ()
+    steps_peak: Peak | None = None  # where `peak` came before the first step: the highest point of the steps
+    steps_categories: tuple[Category, ...] = ()
+    modules: tuple[ModuleUse, ...] = ()
+    lines: tuple[LineUse, ...] = ()
+    tensors: tuple[TensorUse, ...] = ()
+    ceilings: Ceilings | None = None
+    findings: tuple[Finding, ...] = ()
+    fixes: tuple[Fix, ...] = ()
+    smallest_card: str | None = None  # where no fix is enough: the smallest card on which the job ran
+    failure: Failure | None = None
+    run: Run | None = None
+    notes: tuple[str, ...] = ()
+    timeline: Timeline | None = None
+    others: tuple[Record, ...] = ()  # further devices or ranks
+    source: str | None = None  # what `explain` read, in a few words
+    rank: int | None = None  # whose message `explain` read
+    holders: tuple[Holder, ...] = ()
+    coverage: Coverage | None = None
+    close_call: bool = False  # simulated, and too near the card's limit to promise `fits` either way
+    growing_lines: tuple[LineUse, ...] | None = None  # with the bytes that each adds in a step; None: not looked for
+    measured_with: tuple[str, ...] | None = None  # the flags behind the figures, which show if `options` were edited
+
+    @property
+    def is_on_real_card(self) -> bool:
+        """Whether the verdict comes from one. Some figures may still be simulated: they name their own engine."""
+        return self.engine == REAL_ENGINE
+
+    def __rich__(self) -> object:
+        from oomdoc.reports import terminal
+
+        return terminal.render(self)
+
+    def __repr__(self) -> str:
+        from oomdoc.reports import terminal
+
+        return terminal.as_text(self)
+
+    def _repr_html_(self) -> str:
+        from oomdoc.reports import terminal
+
+        return terminal.as_html(self)
+
+
+def ranked(findings: list[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda finding: (finding.caution, FINDING_KINDS.index(finding.kind))))

@@ -1,1 +1,0 @@
-"""Trials, each in a fresh process: `Runner.run(settings, card)` gives an `Outcome`."""

@@ -1,1 +1,0 @@
-"""Short trials of a whole, unmodified script."""

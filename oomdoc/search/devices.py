@@ -1,0 +1,208 @@
+"""The devices of one command, and the part that each plays. Only this file knows which are real or shared."""
+
+import contextlib
+import dataclasses
+from dataclasses import dataclass
+
+from oomdoc.engines.choose import VIRTUAL, choose, twin_of
+from oomdoc.engines.engine import Engine
+from oomdoc.findings.machine import TUNING, notes_on
+from oomdoc.fixes.registry import check_engine
+from oomdoc.jobs.plan import Plan
+from oomdoc.record.cards import Card, RealCard, capped, unlimited
+from oomdoc.record.options import Options
+from oomdoc.record.schema import Device
+from oomdoc.search.need import as_needed
+from oomdoc.system.errors import InternalError, MeasureError, OomdocError
+from oomdoc.system.units import format_bytes
+from oomdoc.trials.client import WorkerClient
+from oomdoc.trials.nccl import with_nccl
+from oomdoc.trials.outcome import CRASH, MEMORY, TIMEOUT, UNUSABLE, USAGE, Outcome
+from oomdoc.trials.protocol import Subject
+from oomdoc.trials.real import RealRunner
+from oomdoc.trials.runner import Listener, Runner, measured
+from oomdoc.trials.subjects import Script
+
+
+@dataclass(frozen=True)
+class Measurement:
+    on_card: Outcome
+    need: Outcome  # the run that shows what the job needs: the same one, or one on an unlimited card
+    engine: Engine  # of `need`
+
+
+class Bench(contextlib.ExitStack):
+    """A simulated card, a real one, or a real one with its twin: a virtual GPU of the same size and kind."""
+
+    def __init__(self, options: Options, listener: Listener, subject: Subject) -> None:
+        super().__init__()
+        self._options, self._listener, self._subject = options, listener, subject
+        self.choice = choose(options)
+        check_engine(self.choice, options)
+        self.notes = list(self.choice.notes)
+        self.simulator: Runner | None = None  # which can try any card
+        self.card: Card
+        self._real: RealRunner | None = None
+        self._real_card: RealCard | None = None
+
+    @property
+    def judge(self) -> Runner:
+        """Gives the verdict."""
+        runner = self._real or self.simulator
+        assert runner
+        return runner
+
+    @property
+    def scout(self) -> Runner | None:
+        """Runs the searches and the fixes, if any device may."""
+        return self.simulator or (None if self._must_not_be_filled else self._real)
+
+    @property
+    def confirmer(self) -> Runner | None:
+        """Repeats on the real card what the scout has found."""
+        return self._real if self.simulator and not self._must_not_be_filled else None
+
+    @property
+    def device(self) -> Device:
+        others = self._real_card.other_processes if self._real_card else ()
+        return self.choice.device(with_nccl(self.card, self._options), others)
+
+    @property
+    def _must_not_be_filled(self) -> bool:
+        return bool(self._real and self._real_card and (self._real_card.is_shared or self._real_card.is_unified))
+
+    def search_notes(self) -> list[str]:
+        """Why the search did not run on the real card."""
+        if not self._must_not_be_filled:
+            return []
+        assert self._real_card
+        why = "This GPU's memory is also the system's" if self._real_card.is_unified else "Others are using this card"
+        if not self.simulator:
+            return [f"{why} and the virtual GPU cannot help here, so nothing was searched."]
+        return [f"{why}, so it was not filled: the search ran on a virtual GPU."]
+
+    def start(self) -> Plan:
+        noun = self._subject.noun
+        self._listener.on_progress(f"Loading the {noun}")
+        if not self.choice.card:
+            self._start_real()
+        if self.choice.card:
+            self.simulator = self.simulator or Runner(self._client(self.choice.engine), self._listener)
+            self._use(self.choice.card)
+        outcome = self.simulator.make_plan(self._options) if self.simulator else None
+        if self._real and not (outcome and (outcome.plan or outcome.kind == USAGE)):
+            self._drop_twin(outcome.message if outcome else None)
+            outcome = self._real.make_plan(self._options)
+        assert outcome
+        if not (plan := measured(outcome).plan):
+            raise MeasureError(
+                f"The {noun} ran out of memory before its input could be worked out: {outcome.message}\n"
+                "To learn what it needs, simulate a card with --gpu NAME."
+            )
+        self.use_plan(plan)
+        return plan
+
+    def use_plan(self, plan: Plan) -> None:
+        for runner in filter(None, (self._real, self.simulator)):
+            runner.plan = plan
+
+    def measure(self, options: Options, snapshot: bool = False) -> Measurement:
+        runner = self._first_to_ask(options)
+        on_card = runner.run(options, detailed=True, snapshot=snapshot)
+        if on_card.kind in (TIMEOUT, CRASH) and runner.is_real and self.simulator and not self._options.engine:
+            self.notes.append(f"On the real card: {on_card.message} So all these figures come from a virtual GPU.")
+            self._real, runner = None, self.simulator
+            on_card = runner.run(options, detailed=True, snapshot=snapshot)
+        measured(on_card)
+        if runner.is_real:
+            self._learn_context(on_card.context_bytes)
+        has_tuning = bool(on_card.fits and on_card.real_card and on_card.real_card.peak_has_tuning)
+        if self.simulator and (on_card.kind == MEMORY or has_tuning):
+            card = None if has_tuning else unlimited(self.card)
+            need = self.simulator.run(options, card, detailed=True, snapshot=snapshot)
+            if not self._real:
+                measured(need)
+            if has_tuning and need.fits:
+                self.notes.append(f"{TUNING}. The job fitted the card, and its figures come from a virtual GPU.")
+            if need.breakdown and (need.fits or not has_tuning):
+                if not has_tuning:
+                    need = dataclasses.replace(need, breakdown=as_needed(self.simulator, options, need.breakdown))
+                return Measurement(on_card, need, self.simulator.engine)
+        if has_tuning:
+            self.notes.append(f"{TUNING}, so the job may need far less than this.")
+        return Measurement(on_card, on_card, runner.engine)
+
+    def _first_to_ask(self, options: Options) -> Runner:
+        """The judge, unless the twin shows that a run on the real card would fail at a high price."""
+        if self._try_twin(options) or not (self._real and self.simulator):
+            return self.judge
+        if self._must_not_be_filled:
+            return self.simulator  # a run that is going to fail would fill the card first
+        if not self._real.is_hopeless(options):
+            return self._real
+        weights = format_bytes(self.simulator.run(options, unlimited(self.card)).lasting_bytes)
+        self.notes.append(
+            f"This job is far too large for the card, with {weights} of weights and state, so it was not built "
+            "for real: the verdict comes from a virtual GPU."
+        )
+        return self.simulator
+
+    def _try_twin(self, options: Options) -> bool:
+        if not (self._real and self.simulator):
+            return False
+        try:
+            return measured(self.simulator.run(options)).fits
+        except InternalError:
+            raise
+        except OomdocError as error:
+            self._drop_twin(str(error))
+            return False
+
+    def _learn_context(self, context_bytes: int) -> None:
+        """A real card's context grows as kernels load, so a trial knows it better than the survey did."""
+        grown_bytes = context_bytes - with_nccl(self.card, self._options).context_bytes
+        if grown_bytes > 0:
+            self._use(dataclasses.replace(self.card, context_bytes=self.card.context_bytes + grown_bytes))
+
+    def _use(self, card: Card) -> None:
+        self.card = card
+        for runner in filter(None, (self._real, self.simulator)):
+            runner.card = card
+
+    def _drop_twin(self, reason: str | None) -> None:
+        if self.simulator:
+            assert self._real
+            self.simulator = self._real.twin = None
+            note = f"The virtual GPU could not run this {self._subject.noun}, so all ran on the card: {reason}"
+            self.notes.append(note.splitlines()[0])
+
+    def _start_real(self) -> None:
+        """Or, where torch cannot use the card, choose its twin alone."""
+        real = RealRunner(self._client(self.choice.engine, is_heard=False), self._listener, self.choice.cap_bytes)
+        if not VIRTUAL.obstacle():
+            self.simulator = real.twin = Runner(self._client(VIRTUAL), self._listener)
+        real.device_index = self.choice.index
+        survey = real.survey(self._options, follows_script=isinstance(self._subject, Script))
+        self.notes += survey.notes
+        if survey.kind == UNUSABLE:
+            self.choice = twin_of(self.choice, self._options, survey)
+            check_engine(self.choice, self._options)
+            self.notes += self.choice.notes
+            return
+        self._real, self._real_card = real, measured(survey).real_card
+        assert self._real_card
+        real.keep_within(self._real_card)
+        self.choice = dataclasses.replace(self.choice, index=self._real_card.index)
+        self.notes += notes_on(self._real_card)
+        self._use(capped(self._real_card.card, self.choice.cap_bytes))
+
+    def _client(self, engine: Engine, is_heard: bool = True) -> WorkerClient:
+        """With two workers everything is printed twice, so the real one is heard only where it has no twin."""
+
+        def on_output(line: str) -> None:
+            if is_heard or not self.simulator:
+                self._listener.on_output(line)
+
+        client = WorkerClient(engine, self._subject, self._options, on_output)
+        self.callback(client.close)
+        return client

@@ -1,0 +1,45 @@
+"""`--frontier`: the largest batch at several sizes."""
+
+import dataclasses
+from concurrent.futures import Executor
+
+from oomdoc.jobs.plan import Size
+from oomdoc.record.cards import unlimited
+from oomdoc.record.options import Options
+from oomdoc.record.schema import Ceilings, FrontierPoint
+from oomdoc.search.ceilings import MAX_SIDES, largest_batch
+from oomdoc.search.devices import Bench
+from oomdoc.trials.outcome import MODEL, USAGE
+from oomdoc.trials.runner import Runner
+
+_FACTORS = (0.5, 1.5, 2, 4)
+_TOLERANCE = 0.02
+
+
+def with_frontier(ceilings: Ceilings, bench: Bench, options: Options, pool: Executor) -> Ceilings:
+    if not options.size:
+        bench.notes.append("The model's input has no size to vary, so there is no frontier.")
+        return ceilings
+    runner = bench.scout
+    assert runner
+    sizes = sizes_around(options.size, ceilings.size_multiple or 1)
+    others = pool.map(lambda size: _point(runner, options, size), sizes)
+    given = FrontierPoint(options.size, ceilings.batch or 0, ceilings.batch_limit)
+    return dataclasses.replace(ceilings, frontier=tuple(sorted([given, *others], key=lambda point: point.size)))
+
+
+def sizes_around(given: Size, multiple: int) -> list[Size]:
+    """Each side moves by whole multiples, so that a model which takes the given size is likely to take these."""
+    scaled = (tuple(side + round(side * (factor - 1) / multiple) * multiple for side in given) for factor in _FACTORS)
+    most = MAX_SIDES[len(given)]
+    return [size for size in dict.fromkeys(scaled) if size != given and min(size) > 0 and max(size) <= most]
+
+
+def _point(runner: Runner, options: Options, size: Size) -> FrontierPoint:
+    """A small batch says whether the model takes the size, and where to start."""
+    options = dataclasses.replace(options, size=size, batch=min(options.batch or 1, 2 * options.accumulate))
+    base = runner.run(options, None if runner.is_real else unlimited(runner.card))
+    if base.kind in (MODEL, USAGE):
+        return FrontierPoint(size, 0, MODEL)
+    ceiling = largest_batch(runner, options, None, base, tolerance=_TOLERANCE)
+    return FrontierPoint(size, ceiling.value or 0, ceiling.limit)

@@ -1,0 +1,36 @@
+"""What a job needs of a card that it does not fit: less than an unlimited card lets it take."""
+
+import dataclasses
+import math
+
+from oomdoc.record.cards import unlimited
+from oomdoc.record.options import Options
+from oomdoc.system.units import MIB
+from oomdoc.trials.runner import Runner
+from oomdoc.watcher.evidence import Breakdown
+
+_NEED_SHARES = (1, 1.03, 1.07, 1.15, 1.3)  # of the need that a replay found
+_NEGLIGIBLE_CACHE = 0.05  # of the tensors
+
+
+def as_needed(simulator: Runner, options: Options, whole: Breakdown) -> Breakdown:
+    """The unlimited card took no workspaces, which move other blocks. So the need is also run."""
+    parts = whole.as_needed()
+    if not parts.peak.needs_bytes or options.compile:
+        return parts
+    for share in _NEED_SHARES:
+        needs_bytes = math.ceil(share * parts.peak.needs_bytes / MIB) * MIB
+        card = dataclasses.replace(simulator.card, total_bytes=needs_bytes, other_processes_bytes=0)
+        if simulator.run(options, card).fits:
+            peak = dataclasses.replace(parts.peak, needs_bytes=needs_bytes)
+            return dataclasses.replace(parts, peak=peak).as_needed()
+    return parts
+
+
+def taken_bytes(runner: Runner, options: Options) -> int:
+    """Of a job that can run: what it takes of the card or, if it does not fit, what it needs."""
+    on_card, whole = runner.on_card_and_whole(options)
+    if on_card.fits or whole.reserved_bytes <= (1 + _NEGLIGIBLE_CACHE) * whole.allocated_bytes:
+        return whole.device_bytes
+    parts = runner.run(options, unlimited(runner.card), detailed=True).breakdown
+    return as_needed(runner, options, parts).peak.device_bytes if parts else whole.device_bytes

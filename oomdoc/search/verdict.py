@@ -1,0 +1,59 @@
+"""How far a trial's verdict can be trusted, and the batch whose verdict can be."""
+
+import dataclasses
+
+from oomdoc.findings.uncertainty import is_narrow_fit
+from oomdoc.record.options import Options
+from oomdoc.search.ceilings import safe_batch
+from oomdoc.search.devices import Bench, Measurement
+from oomdoc.trials.nccl import with_nccl
+from oomdoc.trials.outcome import MEMORY, Outcome
+from oomdoc.trials.runner import Runner
+
+_CONTEXT_DOUBT = 0.01  # of the card: its total and its context vary by this much with the driver
+_LOWER_SHARES = (0.8, 0.7, 0.6, 0.5)  # of the ceiling
+
+
+def is_close_call(bench: Bench, options: Options, measurement: Measurement) -> bool:
+    on_card, need = measurement.on_card, measurement.need
+    if on_card.real_card or not need.breakdown:
+        return False
+    card, peak = with_nccl(bench.card, options), need.breakdown.peak
+    watched = on_card.visit and on_card.visit.record
+    was_close = watched.close_call if watched else on_card.close_call
+    if on_card.kind != MEMORY or peak.at_failure:
+        return was_close
+    # The trial on the card ended early. The whole one shows whether more was to come.
+    nearly_bytes = card.usable_bytes + _CONTEXT_DOUBT * card.total_bytes
+    return peak.reserved_bytes <= nearly_bytes or (was_close and peak.allocated_bytes <= card.usable_bytes)
+
+
+def clear_batch(runner: Runner, options: Options, ceiling: int) -> int | None:
+    """The largest of a few round batches that is no close call. A ceiling with nothing below it stands for itself."""
+    first = max(safe_batch(ceiling), options.accumulate)
+    lower = {max(_rounded_up(share * ceiling), options.accumulate) for share in _LOWER_SHARES}
+    lower = {batch for batch in lower if batch < first}
+    for batch in [first, *sorted(lower, reverse=True)]:
+        trial = dataclasses.replace(options, batch=batch)
+        outcome = runner.run(trial)
+        if outcome.fits and (batch == ceiling or not is_narrow(runner, trial, outcome)):
+            return batch
+    return None
+
+
+def _rounded_up(batch: float) -> int:
+    step = 1 << max(0, int(batch).bit_length() - 4)
+    return int(-(-batch // step) * step)
+
+
+def is_narrow(runner: Runner, options: Options, outcome: Outcome) -> bool:
+    """Whether it fitted as a close call. A plain trial has no history to replay, so a smaller card is tried."""
+    if runner.is_real or not outcome.fits:
+        return False
+    card, usable_bytes = runner.card, with_nccl(runner.card, options).usable_bytes
+
+    def fits_within(less_bytes: int) -> bool:
+        others_bytes = card.other_processes_bytes + usable_bytes - less_bytes
+        return runner.run(options, dataclasses.replace(card, other_processes_bytes=others_bytes)).fits
+
+    return is_narrow_fit(outcome.allocated_bytes, outcome.reserved_bytes, usable_bytes, outcome.was_full, fits_within)

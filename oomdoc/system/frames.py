@@ -1,0 +1,102 @@
+"""Telling the user's code from libraries in a call stack."""
+
+import functools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from oomdoc.system.files import relative_path
+
+Frame = Mapping[str, Any]  # filename, line, name; innermost first
+
+_OWN_FOLDER = str(Path(os.path.abspath(__file__)).parents[1]).replace("\\", "/") + "/"
+_STANDARD_FOLDER = sysconfig.get_path("stdlib").replace("\\", "/") + "/"
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
+_PLUMBING = re.compile(r"/lib/python\d[\d.]*/|/Python\d+/Lib/|/torchinductor_|^<(?!ipython|stdin|python-input)")
+_NATIVE = re.compile(r"^(\?*|.*\.(c|cc|cpp|cu|cuh|h|hpp|pyx|pxi|so[\d.]*|S))$")
+
+USER, LIBRARY, TORCH, PLUMBING = range(4)  # from the most telling to the least
+
+_start_folder = Path()
+
+
+@functools.lru_cache(maxsize=65536)
+def origin_of(filename: str) -> int:
+    path = filename.replace("\\", "/")
+    if path.startswith(_OWN_FOLDER) or _NATIVE.match(path):
+        return PLUMBING
+    if installed := _INSTALLED.match(path):
+        package = installed[1].split("/")[0]
+        return TORCH if package == "torch" else PLUMBING if package in ("typer", "click") else LIBRARY
+    return PLUMBING if path.startswith(_STANDARD_FOLDER) or _PLUMBING.search(path) else USER
+
+
+def is_ours(filename: str) -> bool:
+    return filename.replace("\\", "/").startswith((_OWN_FOLDER, "<oomdoc"))
+
+
+def telling_frame(frames: Iterable[Frame], at_worst: int = LIBRARY) -> Frame | None:
+    """The innermost frame in the user's code or, failing that, in a library. Frames run innermost first."""
+    best, best_origin = None, at_worst + 1
+    for frame in frames:
+        origin = origin_of(frame["filename"])
+        if origin == USER:
+            return frame
+        if origin < best_origin:
+            best, best_origin = frame, origin
+    return best
+
+
+def short_path(filename: str) -> str:
+    """A library's file from its package down; any other file as it is."""
+    installed = _INSTALLED.match(filename.replace("\\", "/"))
+    return installed[1] if installed else filename
+
+
+def show_paths_from_here() -> None:
+    """Before the user's code runs, since it may change folder."""
+    global _start_folder
+    _start_folder = Path.cwd()
+    shown_path.cache_clear()
+
+
+@functools.cache
+def shown_path(filename: str) -> str:
+    """The user's files relative to the working folder, and a library's from its package down."""
+    if origin_of(filename) != USER:
+        return short_path(filename)
+    return relative_path(filename, _start_folder) if os.path.isabs(filename) else filename
+
+
+def location(frame: Frame | None) -> tuple[str | None, int | None]:
+    return (shown_path(frame["filename"]), frame["line"]) if frame else (None, None)
+
+
+def live_stack(frame: FrameType | None) -> Iterator[Frame]:
+    while frame:
+        yield {"filename": frame.f_code.co_filename, "line": frame.f_lineno, "name": frame.f_code.co_name}
+        frame = frame.f_back
+
+
+def users_place() -> tuple[str, int] | None:
+    """The user's line that is running or, failing that, a library's."""
+    frame = telling_frame(live_stack(sys._getframe()))
+    return (shown_path(frame["filename"]), frame["line"]) if frame else None
+
+
+def stack_of(error: BaseException) -> list[Frame]:
+    return [
+        {"filename": frame.f_code.co_filename, "line": line, "name": frame.f_code.co_name}
+        for frame, line in reversed(list(traceback.walk_tb(error.__traceback__)))
+    ]
+
+
+def source_line(filename: str, line: int) -> str | None:
+    return linecache.getline(filename, line).strip()[:200] or None

@@ -1,0 +1,60 @@
+"""Keeping workers and scripts in check."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Sequence
+
+import psutil
+
+from oomdoc.system.host_memory import host_memory
+
+_HOST_RESERVE_SHARE = 0.05
+_CULPRIT_SHARE = 0.2
+_POLL_SECONDS = 0.1
+
+
+class HostMemoryGuard:
+    """Kills a worker's process that is about to use up the RAM, before the system picks a victim of its own."""
+
+    def __init__(self, workers: Sequence["subprocess.Popen[bytes]"]) -> None:
+        self.has_killed = False
+        self._workers, self._stopped = workers, threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(_POLL_SECONDS):
+            memory = host_memory()
+            if memory.available_bytes < _HOST_RESERVE_SHARE * memory.total_bytes:
+                with contextlib.suppress(psutil.Error):
+                    self._kill_culprit(_CULPRIT_SHARE * memory.total_bytes)
+
+    def _kill_culprit(self, least_bytes: float) -> None:
+        roots = [psutil.Process(each.pid) for each in list(self._workers) if each.poll() is None]
+        family = [each for root in roots for each in (root, *root.children(recursive=True))]
+        culprit = max(family, key=lambda each: each.memory_info().rss, default=None)
+        if culprit and culprit.memory_info().rss > least_bytes:
+            self.has_killed = True
+            culprit.kill()
+
+
+def kill_tree(process: "subprocess.Popen[bytes]") -> None:
+    """Its group, and any descendant that has left the group."""
+    descendants: list[psutil.Process] = []
+    with contextlib.suppress(psutil.Error):
+        descendants = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    if hasattr(os, "killpg"):
+        with contextlib.suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+    for kill in [process.kill, *(each.kill for each in descendants)]:
+        with contextlib.suppress(OSError, psutil.Error):
+            kill()
+    process.wait()
+    with contextlib.suppress(OSError):
+        if process.stdin:
+            process.stdin.close()

@@ -1,0 +1,164 @@
+"""The life of every block on one device, rebuilt from an allocator snapshot. Needs no torch."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from oomdoc.system.frames import Frame
+from oomdoc.system.units import MIB
+
+Span = tuple[int, int]  # start and end address
+
+BLOCK_ROUNDING_BYTES = 512
+_SMALL_BLOCK_BYTES = MIB
+_SEGMENT_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+
+
+def rounded(requested_bytes: int) -> int:
+    return -(-requested_bytes // BLOCK_ROUNDING_BYTES) * BLOCK_ROUNDING_BYTES
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    address: int
+    bytes: int
+    requested_bytes: int
+    frames: Sequence[Frame]
+    born: int  # index of the event that allocated it; -1 if that was before the trace
+    died: int  # index of the event that freed it; the number of events if it is still alive
+
+
+class Ledger:
+    """A snapshot holds the final segments and the latest events. Undoing the events gives every earlier state.
+
+    A *moment* is the index of an event, and means the state just after it; -1 is the start of the trace.
+    """
+
+    def __init__(self, segments: Sequence[Mapping[str, Any]], events: Sequence[Mapping[str, Any]]) -> None:
+        self.segments, self.events = segments, events
+        self.end = len(events)
+        self.blocks: list[Block] = []
+        self.allocations: list[Block] = []  # the blocks born in the trace, in order
+        self.settled_moment = -1  # what came before it is a library's tuning, and no part of the peak
+        self._read_blocks()
+        changes = [0] * (self.end + 2)
+        for block in self.blocks:
+            changes[block.born + 1] += block.bytes
+            changes[block.died + 1] -= block.bytes
+        self._allocated_bytes = list(itertools.accumulate(changes[:-1]))
+        changes = [_SEGMENT_SIGNS.get(event["action"], 0) * event.get("size", 0) for event in events]
+        start = sum(segment["total_size"] for segment in segments) - sum(changes)
+        self._reserved_bytes = list(itertools.accumulate(changes, initial=start))
+
+    def _read_blocks(self) -> None:
+        live: dict[int, Block] = {}
+        for index, event in enumerate(self.events):
+            action = event["action"]
+            if action == "alloc":
+                size, frames = event["size"], event.get("frames") or ()
+                block = Block(event["addr"], rounded(size), size, frames, born=index, died=self.end)
+                if unfreed := live.get(block.address):  # recording was paused over its free
+                    unfreed.died = index
+                live[block.address] = block
+                self.allocations.append(block)
+            elif action in ("free_requested", "free"):
+                if freed := live.pop(event["addr"], None):
+                    freed.died = index
+                else:
+                    size, frames = event["size"], event.get("frames") or ()
+                    self.blocks.append(Block(event["addr"], rounded(size), size, frames, -1, index))
+        for segment in self.segments:
+            address = segment["address"]
+            for final in segment["blocks"]:
+                if final["state"] == "active_allocated":
+                    if address in live:
+                        live[address].bytes = final["size"]
+                    else:
+                        requested, frames = final.get("requested_size", final["size"]), final.get("frames") or ()
+                        self.blocks.append(Block(address, final["size"], requested, frames, -1, self.end))
+                address += final["size"]
+        self.blocks += self.allocations
+
+    def allocation_frames(self, block: Block) -> Sequence[Frame]:
+        """Where a block was made. One that is older than the trace and freed in it may carry the stack of its free."""
+        return () if block.born < 0 and block.died < self.end else block.frames
+
+    def allocated_at(self, moment: int) -> int:
+        return self._allocated_bytes[moment + 1]
+
+    def reserved_at(self, moment: int) -> int:
+        return self._reserved_bytes[moment + 1]
+
+    @property
+    def peak_reserved_bytes(self) -> int:
+        return max(self._reserved_bytes)
+
+    def peak(self, first: int | None = None, last: int | None = None) -> int:
+        """The last moment, from `first` to `last`, at which the most memory was allocated."""
+        first = self.settled_moment if first is None else first
+        stop = self.end if last is None else last + 1
+        return max(reversed(range(first, max(stop, first + 1))), key=self.allocated_at)
+
+    def failures(self) -> list[int]:
+        return [index for index, event in enumerate(self.events) if event["action"] == "oom"]
+
+    def stack_at(self, moment: int) -> Sequence[Frame]:
+        return self.events[moment].get("frames") or ()
+
+    def live_at(self, moment: int) -> list[Block]:
+        return [block for block in self.blocks if block.born <= moment < block.died]
+
+    def spans_at(self, moment: int) -> list[Span]:
+        """The address ranges that the allocator held, in order: one a segment, or a mapped run of an expandable one."""
+        spans = sorted((segment["address"], segment["address"] + segment["total_size"]) for segment in self.segments)
+        for event in reversed(self.events[moment + 1 :]):
+            if sign := _SEGMENT_SIGNS.get(event["action"]):
+                start, end = event["addr"], event["addr"] + event["size"]
+                if event["action"] == "segment_unmap":  # it rejoins its neighbours
+                    start = next((low for low, high in spans if high == start), start)
+                    end = next((high for low, high in spans if low == end), end)
+                _cut(spans, start, end)
+                if sign < 0:
+                    bisect.insort(spans, (start, end))
+        return spans
+
+    def layout_at(self, moment: int) -> list[tuple[Span, list[Block]]]:
+        """Each span with the blocks that live in it, by address."""
+        blocks = sorted(self.live_at(moment), key=lambda block: block.address)
+        addresses = [block.address for block in blocks]
+        return [
+            (span, blocks[bisect.bisect_left(addresses, span[0]) : bisect.bisect_left(addresses, span[1])])
+            for span in self.spans_at(moment)
+        ]
+
+    def sizes_at(self, moment: int) -> dict[Block, int]:
+        """Live blocks with their padding: the allocator never splits 1 MiB or less off a large block."""
+        sizes = {block: block.bytes for block in self.live_at(moment)}
+        if any(segment.get("is_expandable") for segment in self.segments):
+            return sizes
+        for span, blocks in self.layout_at(moment):
+            for block, gap in zip(blocks, gaps(span, blocks)[1:], strict=True):
+                if block.bytes > _SMALL_BLOCK_BYTES >= gap > 0:
+                    sizes[block] += gap
+        return sizes
+
+
+def gaps(span: Span, blocks: Iterable[Block]) -> list[int]:
+    """The free bytes before, between and after the blocks of a span."""
+    sizes, cursor = [], span[0]
+    for block in blocks:
+        sizes.append(block.address - cursor)
+        cursor = block.address + block.bytes
+    return [*sizes, span[1] - cursor]
+
+
+def _cut(spans: list[Span], start: int, end: int) -> None:
+    first = bisect.bisect_right(spans, start, key=lambda span: span[1])
+    last = bisect.bisect_left(spans, end, key=lambda span: span[0])
+    if first < last:
+        ends = [(spans[first][0], start), (end, spans[last - 1][1])]
+        spans[first:last] = [(low, high) for low, high in ends if low < high]

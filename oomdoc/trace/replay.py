@@ -1,0 +1,112 @@
+"""A job's requests for memory, played again through the model of the allocator on a card of any size."""
+
+import itertools
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from oomdoc.system.units import MIB
+from oomdoc.trace.allocator import Allocator, Span
+from oomdoc.trace.ledger import Block, Ledger, rounded
+
+_TAKE, _GIVE_BACK, _TRY, _EMPTY_CACHE = range(4)
+_SMALL_BYTES, _SMALL_SEGMENT_BYTES = MIB, 2 * MIB
+_RELEASES = ("segment_free", "segment_unmap")
+_PRECISION = 0.005
+
+Step = tuple[int, int, int]  # what is done, to which block, of how many bytes
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Small blocks are most of the requests and little of the memory. They have their own pool, taken as a whole."""
+
+    steps: tuple[Step, ...]
+    small_pool_bytes: int
+    is_expandable: bool
+
+    @staticmethod
+    def of(
+        ledger: Ledger, usable_bytes: int, optional: Collection[Block] = (), failed_at: int | None = None
+    ) -> "Replay":
+        """`optional` are workspaces that the job can do without. `failed_at` is a request that ends the replay."""
+        end = ledger.end if failed_at is None else failed_at
+        timed = [(moment, (_EMPTY_CACHE, 0, 0)) for moment in _emptyings(ledger, usable_bytes) if moment < end]
+        small_changes = [0] * (ledger.end + 2)
+        for number, block in enumerate(ledger.blocks):
+            if block.born >= end:
+                continue
+            if block.requested_bytes <= _SMALL_BYTES:
+                small_changes[block.born + 1] += block.bytes
+                small_changes[block.died + 1] -= block.bytes
+            elif block in optional:
+                timed.append((block.born, (_TRY, number, block.requested_bytes)))
+            else:
+                timed.append((block.born, (_TAKE, number, block.requested_bytes)))
+                if block.died < end:
+                    timed.append((block.died, (_GIVE_BACK, number, block.requested_bytes)))
+        if failed_at is not None:
+            timed.append((end, (_TAKE, -1, ledger.events[end]["size"])))
+        small_segments = -(-max(itertools.accumulate(small_changes)) // _SMALL_SEGMENT_BYTES)
+        return Replay(
+            steps=tuple(step for _, step in sorted(timed)),
+            small_pool_bytes=small_segments * _SMALL_SEGMENT_BYTES,
+            is_expandable=any(segment.get("is_expandable") for segment in ledger.segments),
+        )
+
+    @property
+    def tensor_bytes(self) -> int:
+        """The most that is in use at once: no allocator could do with less."""
+        signs = {_TAKE: 1, _GIVE_BACK: -1}
+        changes = (signs.get(action, 0) * rounded(size) for action, _, size in self.steps)
+        return max(itertools.accumulate(changes, initial=0)) + self.small_pool_bytes
+
+    def reserved_within(self, usable_bytes: int) -> int | None:
+        """The reserved peak on a card that gives the allocator that much, or None if it runs out."""
+        if usable_bytes < self.small_pool_bytes:
+            return None
+        allocator = Allocator(usable_bytes - self.small_pool_bytes, usable_bytes)
+        allocator.is_expandable = self.is_expandable
+        live: dict[int, Span] = {}
+        refused_sizes: set[int] = set()  # torch remembers the algorithm that it fell back on
+        for action, number, size in self.steps:
+            if action == _TAKE:
+                if not (span := allocator.allocate(size)):
+                    return None
+                live[number] = span
+            elif action == _GIVE_BACK:
+                allocator.free(live.pop(number))
+            elif action == _EMPTY_CACHE:
+                allocator.empty_cache()
+            elif size not in refused_sizes:
+                if span := allocator.allocate(size):
+                    allocator.free(span)
+                else:
+                    refused_sizes.add(size)
+        return allocator.peak_reserved_bytes + self.small_pool_bytes
+
+    def fits(self, usable_bytes: int) -> bool:
+        return self.reserved_within(usable_bytes) is not None
+
+    def least_bytes(self, enough_bytes: int) -> int:
+        """The least that the allocator can do with, given an amount that was enough."""
+        low, high = self.tensor_bytes, enough_bytes
+        while high - low > max(_PRECISION * high, _SMALL_SEGMENT_BYTES):
+            middle = (low + high) // 2
+            if (reserved_bytes := self.reserved_within(middle)) is None:
+                low = middle
+            else:
+                high = reserved_bytes
+        return high
+
+
+def _emptyings(ledger: Ledger, usable_bytes: int) -> list[int]:
+    """When the program emptied the cache. The allocator does so too when the card is full, but not on another card."""
+    moments, first = [], None
+    for moment, event in enumerate(ledger.events):
+        if event["action"] in _RELEASES:
+            first = moment if first is None else first
+        elif first is not None:
+            if event["action"] != "oom" and ledger.reserved_at(first - 1) + event.get("size", 0) <= usable_bytes:
+                moments.append(first)
+            first = None
+    return moments

@@ -1,0 +1,1 @@
+"""Running a job in a fresh process: `Runner.run(options, card)` gives an `Outcome`."""

@@ -1,0 +1,214 @@
+"""oomdoc's side of a worker: start it, ask it for trials, and leave nothing behind."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import pickle
+import re
+import subprocess
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import IO
+
+from oomdoc.engines.engine import Engine
+from oomdoc.engines.launch import Launch, python_command
+from oomdoc.guard.stopped import Prevented
+from oomdoc.record.options import Options
+from oomdoc.system import debug, frames, scratch
+from oomdoc.system.errors import MeasureError
+from oomdoc.system.files import relative_path
+from oomdoc.system.processes import HostMemoryGuard, kill_tree
+from oomdoc.system.signals import signal_name
+from oomdoc.trials.outcome import CRASH, FITS, INDEX, MEMORY, TIMEOUT, Outcome
+from oomdoc.trials.protocol import LOADING, NEEDS_FRESH_PROCESS, Job, Subject, Trial, receive, send
+
+MAX_OUTPUT_CHARACTERS = 20_000
+_MAX_LINE_BYTES = 4096
+_STACK_LINE = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
+
+
+class WorkerClient:
+    """Trials may be asked for from several threads at once."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        subject: Subject,
+        options: Options,
+        on_output: Callable[[str], None],
+    ) -> None:
+        self.engine = engine
+        self._on_output, self._output_characters = on_output, 0
+        self._ids, self._lock = itertools.count(LOADING + 1), threading.RLock()
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._idle: list[subprocess.Popen[bytes]] = []  # where there is no fork
+        self._relays: list[threading.Thread] = []
+        self._statuses: dict[int, Future[int]] = defaultdict(Future)
+        self._closed = False
+        self._scratch = scratch.make_folder("worker-")
+        self._host_memory = HostMemoryGuard(self._processes)
+        try:
+            self._launch = Launch(engine, self._scratch, options)
+            assert self._launch.guard
+            self._guard = self._launch.guard
+            forks = engine.can_fork_trials()
+            self._job = Job(engine, subject, options, str(self._scratch), forks)
+            if forks:
+                threading.Thread(target=self._collect, args=(self._start(),), daemon=True).start()
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, trial: Trial) -> Outcome:
+        if self._job.forks and (status := self._status(LOADING).result()):
+            return self._outcome(LOADING, status, trial)
+        request = next(self._ids)
+        self._guard.start_trial(request)
+        try:
+            status = (self._run_in_fork if self._job.forks else self._run_without_forking)(request, trial)
+        finally:
+            self._guard.end_trial(request, [worker.pid for worker in self._processes])
+        return self._outcome(request, status, trial)
+
+    def _run_in_fork(self, request: int, trial: Trial) -> int:
+        self._send(self._processes[0], (request, trial))
+        return self._status(request).result()
+
+    def _run_without_forking(self, request: int, trial: Trial) -> int:
+        status = NEEDS_FRESH_PROCESS
+        for may_be_used in (True, False):
+            with self._lock:
+                process = self._idle.pop(0) if self._idle and may_be_used else self._start()
+                if self.engine.runs_cuda:  # its worker ends with the trial, so the next imports torch meanwhile
+                    self._idle.append(self._start())
+            self._send(process, (request, trial))
+            assert process.stdout
+            with contextlib.suppress(EOFError, OSError, ValueError):
+                receive(process.stdout)
+                with self._lock:
+                    self._idle.append(process)
+                return 0
+            if (status := process.wait()) != NEEDS_FRESH_PROCESS:
+                break
+        return status
+
+    def prevented(self) -> Prevented:
+        """What the guard has diverted or stopped, while loading and in the trials that have ended."""
+        return self._guard.prevented()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._host_memory.stop()
+        for process in self._processes:
+            kill_tree(process)
+        for relay in self._relays:
+            relay.join(1)
+        if hasattr(self, "_launch"):
+            self._launch.close(keep_output=False)
+        scratch.remove(self._scratch)
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        # Asking whether CUDA is there must not start it, or the worker could not fork.
+        environment = {**self._launch.environment, "PYTORCH_NVML_BASED_CUDA_CHECK": "1", "PYTHONHASHSEED": "0"}
+        with self._lock:
+            if self._closed:
+                raise MeasureError("The worker was stopped.")
+            process = subprocess.Popen(
+                python_command("oomdoc.trials.worker"),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env={**environment, "PYTHONIOENCODING": "utf-8:replace"},
+                start_new_session=True,
+            )
+            self._processes.append(process)
+            self._relays.append(threading.Thread(target=self._relay, args=(process.stderr,), daemon=True))
+            self._relays[-1].start()
+        self._send(process, self._job)
+        return process
+
+    def _send(self, process: "subprocess.Popen[bytes]", message: object) -> None:
+        assert process.stdin
+        with self._lock, contextlib.suppress(OSError, ValueError):  # a dead worker is reported by its status
+            send(process.stdin, message)
+
+    def _status(self, request: int) -> Future[int]:
+        with self._lock:
+            return self._statuses[request]
+
+    def _collect(self, process: "subprocess.Popen[bytes]") -> None:
+        assert process.stdout
+        last_status = 0
+        with contextlib.suppress(EOFError, OSError, ValueError):
+            while True:
+                request, status = receive(process.stdout)
+                if self._status(request).done():  # the process that forks trials has died
+                    last_status = status
+                    break
+                self._status(request).set_result(status)
+        last_status = last_status or process.wait() or 1
+
+        def failed() -> Future[int]:
+            future: Future[int] = Future()
+            future.set_result(last_status)
+            return future
+
+        with self._lock:
+            for future in self._statuses.values():
+                if not future.done():
+                    future.set_result(last_status)
+            self._statuses = defaultdict(failed, self._statuses)
+
+    def _relay(self, stream: IO[bytes]) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            while line := stream.readline(_MAX_LINE_BYTES):
+                before, self._output_characters = self._output_characters, self._output_characters + len(line)
+                if self._output_characters <= MAX_OUTPUT_CHARACTERS or debug.is_on():
+                    self._on_output(line.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2])
+                elif before <= MAX_OUTPUT_CHARACTERS:
+                    self._on_output(f"(the rest of the {self._job.subject.noun}'s output is hidden)")
+
+    def _outcome(self, request: int, status: int, trial: Trial) -> Outcome:
+        outcome = self._read_outcome(request, status, trial)
+        if outcome.kind in (FITS, MEMORY, INDEX):
+            return outcome
+        return dataclasses.replace(outcome, message="\n".join([outcome.message, *self._guard.explain_failure()]))
+
+    def _read_outcome(self, request: int, status: int, trial: Trial) -> Outcome:
+        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
+            return pickle.loads((self._scratch / f"{request}.outcome").read_bytes())
+        crash, noun = "", self._job.subject.noun
+        with contextlib.suppress(OSError):
+            crash = (self._scratch / f"{request}.crash").read_text(errors="replace")
+        if self._host_memory.has_killed and not crash:
+            return Outcome(
+                CRASH, f"The {noun} was stopped before it used up the host's RAM. See what it builds on the CPU."
+            )
+        return _without_outcome(status, crash, trial, noun)
+
+
+def _without_outcome(status: int, crash: str, trial: Trial, noun: str) -> Outcome:
+    stack = [{"filename": name, "line": int(line)} for name, line in _STACK_LINE.findall(crash)]
+    frame = frames.telling_frame(stack)
+    where = ""
+    if frame:
+        name = frames.short_path(frame["filename"])
+        where = f" at {relative_path(name, Path.cwd()) if os.path.isabs(name) else name}:{frame['line']}"
+    if crash.startswith("Timeout"):
+        seconds = trial.options.timeout_seconds
+        return Outcome(
+            TIMEOUT, f"The {noun} was still running{where} after {seconds:g} s. If it is only slow, raise --timeout."
+        )
+    if status < 0:
+        advice = "The system does that when RAM runs out." if status == -9 else "Run it without oomdoc to check."
+        return Outcome(CRASH, f"The {noun}'s process was killed by {signal_name(-status)}{where}. {advice}")
+    return Outcome(
+        CRASH,
+        f"The {noun}'s process ended{where} with status {status} and no result. "
+        "Check its output, and that the disk has room.",
+    )

@@ -1,0 +1,99 @@
+"""What passes between oomdoc and its workers. Needs no torch."""
+
+import pickle
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO, Any, ClassVar, NoReturn, Protocol
+
+from oomdoc.engines.engine import Engine
+from oomdoc.jobs.plan import Plan
+from oomdoc.record.cards import Card
+from oomdoc.record.options import Options
+from oomdoc.trials.outcome import Outcome
+
+LOADING = 0  # the id under which a worker reports that it has started
+NEEDS_FRESH_PROCESS = 78  # the exit status of a used worker that cannot load the target again
+
+
+Leave = Callable[[Outcome], NoReturn]  # ends a trial from wherever it is
+
+
+class Trials(Protocol):
+    """A subject, inside a worker."""
+
+    @property
+    def is_loaded(self) -> bool: ...
+
+    def preload(self) -> None:
+        """Get ready whatever every trial can share. It may be abandoned, if it starts CUDA."""
+
+    def forget(self) -> None:
+        """Let go of all that was loaded."""
+
+    def prepare_for(self, trial: "Trial") -> None:
+        """Before the fork: get ready what earlier trials have shown that all can share."""
+
+    def run(self, trial: "Trial", leave: Leave) -> Outcome: ...
+
+    def run_unwatched(self) -> None:
+        """Run a script as it is, so that a survey can see which card it picks. Only a script picks its own."""
+
+
+class Subject(Protocol):
+    """What is tried: a model, or a whole script. It is sent to the worker, so it needs no torch until it is opened."""
+
+    noun: ClassVar[str]
+
+    def open(self, job: "Job") -> Trials: ...
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a worker is started for."""
+
+    engine: Engine
+    subject: Subject
+    options: Options
+    scratch: str  # a folder for results
+    forks: bool = True
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Without a plan, a trial works one out and measures nothing. A survey only describes the real card."""
+
+    options: Options
+    card: Card | None = None  # a simulated one
+    cap_bytes: int | None = None  # on a real one
+    plan: Plan | None = None
+    detailed: bool = False
+    quiet: bool = False  # hide what the model prints
+    snapshot: bool = False
+    survey: bool = False
+    loads: bool = False  # only load the subject, for `card`
+    device_index: int = 0  # of a real card
+    follows_script: bool = False  # a survey runs the script until it picks a card, and describes that one
+
+
+def send(stream: IO[bytes], message: Any) -> None:
+    content = pickle.dumps(message)
+    view = memoryview(struct.pack("<Q", len(content)) + content)
+    while view:
+        view = view[stream.write(view) :]
+    stream.flush()
+
+
+def receive(stream: IO[bytes]) -> Any:
+    """The next message, or EOFError if the other side has gone."""
+
+    def exactly(count: int) -> bytes:
+        content = b""
+        while len(content) < count:
+            part = stream.read(count - len(content))
+            if not part:
+                raise EOFError
+            content += part
+        return content
+
+    return pickle.loads(exactly(struct.unpack("<Q", exactly(8))[0]))

@@ -1,0 +1,125 @@
+"""Trials on a real card, and finding out whether there can be any."""
+
+import dataclasses
+import itertools
+from dataclasses import dataclass
+from typing import ClassVar
+
+from oomdoc.engines.choose import Choice, twin_of
+from oomdoc.engines.cuda import nvml
+from oomdoc.findings.machine import spill_failure
+from oomdoc.record.cards import RealCard, unlimited
+from oomdoc.record.options import Options
+from oomdoc.system.units import GIB
+from oomdoc.trials.client import WorkerClient
+from oomdoc.trials.nccl import with_nccl
+from oomdoc.trials.outcome import CRASH, MEMORY, TIMEOUT, UNUSABLE, Outcome
+from oomdoc.trials.protocol import Job, Leave, Trial, Trials
+from oomdoc.trials.runner import Runner
+
+_HOPELESS_SHARE = 1.25  # of the card, in tensors alone: far beyond any error of the twin's
+_HEAVY_BYTES = GIB  # a job with less in weights and state is quick to build, so the card may as well be asked
+
+
+class RealRunner(Runner):
+    twin: Runner | None = None
+    device_index = 0
+
+    def survey(self, options: Options, follows_script: bool) -> Outcome:
+        """Describe the card, or the one that the script picks for itself."""
+        outcome = self._ask(Trial(options, quiet=follows_script, survey=True, follows_script=follows_script))
+        if follows_script and outcome.kind in (CRASH, TIMEOUT):  # the script's own trials will tell of that
+            return self.survey(options, follows_script=False)
+        return outcome
+
+    def keep_within(self, real: RealCard) -> None:
+        """After the survey."""
+        self.device_index = real.index
+        self.others_at_start_bytes = real.card.other_processes_bytes
+        self._cap_bytes = cap_bytes_for(real, self._cap_bytes)
+
+    def is_hopeless(self, options: Options) -> bool:
+        """Whether the twin shows that a trial would only build a large model in the host's RAM, and then fail."""
+        if not self.twin or self.twin.run(options).kind != MEMORY:
+            return False
+        need = self.twin.run(options, unlimited(self.card))
+        is_far_over = need.allocated_bytes > _HOPELESS_SHARE * with_nccl(self.card, options).usable_bytes
+        return need.fits and is_far_over and need.lasting_bytes > _HEAVY_BYTES
+
+    def _run(self, trial: Trial, is_own_card: bool) -> Outcome:
+        if self.twin and self.is_hopeless(trial.options):
+            return self.twin.run(trial.options, detailed=trial.detailed)
+        return super()._run(trial, is_own_card)
+
+    def _ask(self, trial: Trial) -> Outcome:
+        outcome = _with_names(super()._ask(dataclasses.replace(trial, device_index=self.device_index)))
+        if not trial.survey and outcome.fits and outcome.real_card and outcome.real_card.spilled_bytes:
+            failure = spill_failure(outcome.real_card)
+            return dataclasses.replace(outcome, kind=MEMORY, message=failure.message or "", failure=failure)
+        return outcome
+
+
+def _with_names(outcome: Outcome) -> Outcome:
+    """Name the other processes on the card, which a guarded one may not look into."""
+    if not outcome.real_card:
+        return outcome
+    others = outcome.real_card.other_processes
+    named = tuple(dataclasses.replace(each, name=nvml.name_of(each.pid)) if each.pid else each for each in others)
+    return dataclasses.replace(outcome, real_card=dataclasses.replace(outcome.real_card, other_processes=named))
+
+
+def cap_bytes_for(real: RealCard, asked_bytes: int | None) -> int | None:
+    """Unified memory always has a cap, since nothing else stops a job before the machine freezes."""
+    return min(asked_bytes or real.card.total_bytes, real.card.total_bytes) if real.is_unified else asked_bytes
+
+
+def usable_choice(choice: Choice, options: Options) -> Choice:
+    """For a script that is about to run: the real card if torch can use one, and else its twin.
+
+    It is asked in another process, since a script that finds no GPU may carry on with the CPU.
+    """
+    if not choice.engine.is_real:
+        return choice
+    asked = _survey(choice, options, choice.index)
+    if asked.kind != UNUSABLE:
+        real = asked.real_card  # whatever else went wrong is no reason to keep the script from running
+        return dataclasses.replace(choice, cap_bytes=cap_bytes_for(real, choice.cap_bytes)) if real else choice
+    if not options.gpu and asked.real_card:  # the script may pick another card for itself
+        others = (_survey(choice, options, index) for index in itertools.count(1))
+        if next(each for each in others if each.kind != UNUSABLE).fits:
+            return choice
+    return twin_of(choice, options, asked)
+
+
+def _survey(choice: Choice, options: Options, index: int) -> Outcome:
+    client = WorkerClient(choice.engine, _CardAlone(), options, lambda _: None)
+    try:
+        return client.run(Trial(options, survey=True, device_index=index))
+    finally:
+        client.close()
+
+
+@dataclass(frozen=True)
+class _CardAlone:
+    """The subject of a worker that only surveys."""
+
+    noun: ClassVar[str] = "GPU"
+    is_loaded: bool = True
+
+    def open(self, job: Job) -> Trials:
+        return self
+
+    def preload(self) -> None:
+        """There is nothing to load."""
+
+    def forget(self) -> None:
+        """Nor to let go of."""
+
+    def prepare_for(self, trial: Trial) -> None:
+        """Nor to get ready."""
+
+    def run_unwatched(self) -> None:
+        """Nor to run."""
+
+    def run(self, trial: Trial, leave: Leave) -> Outcome:
+        raise AssertionError("only a survey can be asked of this worker")

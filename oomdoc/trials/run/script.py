@@ -1,0 +1,185 @@
+"""The process that `oomdoc run` starts: it runs the user's script as Python would, and leaves a record in a file.
+
+torch is not imported until the script imports it, since a script may first set variables that torch reads.
+"""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import types
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from oomdoc.engines.choose import Choice
+from oomdoc.guard import inside as guard
+from oomdoc.jobs.command.execution import after_import, execute
+from oomdoc.system import debug, frames, signals
+from oomdoc.system.files import write_atomically
+from oomdoc.trials.run import lifeline
+
+if TYPE_CHECKING:
+    from oomdoc.trials.run.session import Session
+    from oomdoc.watcher.stack_sampling import Coasting
+
+_SAME_SIGNAL_SECONDS = 1.0  # one that is sent to each process by name also comes through oomdoc
+_STEP_SECONDS = 3.0  # how long a last call waits for the end of a step
+
+
+@dataclass(frozen=True)
+class ScriptJob:
+    command: tuple[str, ...]  # the script or module, and its arguments
+    is_module: bool
+    choice: Choice
+    max_steps: int | None
+    may_coast: bool
+    record_path: Path
+    snapshot_path: Path | None
+    owner_pid: int
+    last_call_path: Path  # oomdoc makes it when it is about to kill the script
+
+
+class _Stop(SystemExit):
+    """Ends the script through its own `finally` blocks."""
+
+
+class _Script:
+    def __init__(self, job: ScriptJob) -> None:
+        self._job, self._pid = job, os.getpid()
+        self._session: Session | None = None
+        self._has_concluded = self._has_last_call = False
+        self._concluding = threading.RLock()
+        self._signals = [signal.SIGINT, *signals.stop_signals()]
+        self._signalled_at = -_SAME_SIGNAL_SECONDS
+
+    def run(self) -> None:
+        os.environ.update(self._job.choice.variables)
+        after_import("torch", self._on_torch)
+        for number in self._signals:
+            signal.signal(number, self._on_signal)
+        lifeline.hold(self._job.owner_pid, self._job.last_call_path, self._on_last_call)
+        try:
+            signals.let_through()
+            execute(self._job.command, self._job.is_module)
+        except SystemExit as error:
+            self._conclude("finished" if not error.code else "error", error)
+            raise
+        except BaseException as error:
+            self._conclude("interrupted" if isinstance(error, KeyboardInterrupt) else "error", error)
+            _hide_our_frames(error)
+            sys.excepthook(type(error), error, error.__traceback__)
+            sys.exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
+        self._conclude("finished", None)
+
+    def _on_torch(self) -> None:
+        from oomdoc.compat import cuda
+        from oomdoc.watcher.stack_sampling import Coasting
+
+        choice = self._job.choice
+        choice.engine.prepare()
+        choice.engine.insert(choice.card)
+        coasting = Coasting() if self._job.may_coast else None
+        cuda.when_started(lambda: self._start_watching(coasting))
+
+    def _start_watching(self, coasting: "Coasting | None") -> None:
+        from oomdoc.trials.run.session import Session
+
+        if os.getpid() == self._pid:
+            choice = self._job.choice
+            meter = choice.engine.open(choice.card, _first_device(), choice.cap_bytes, is_ours=False)
+            self._session = Session(meter, choice, self._on_step, coasting)
+
+    def _on_last_call(self) -> None:
+        """In a thread of its own. Between steps is the safer moment, but the script may take no more of them."""
+        self._has_last_call = True
+        time.sleep(_STEP_SECONDS)
+        self._write_record("interrupted", None)
+        if not self._session:  # so that oomdoc does not wait for a record
+            self._job.record_path.touch()
+
+    def _on_step(self, steps: int) -> None:
+        if self._has_last_call:
+            self._write_record("interrupted", None)
+            return
+        if self._has_concluded and self._job.max_steps:  # the script swallowed our request to stop
+            _flush()
+            os._exit(0)
+        if self._job.max_steps and steps >= self._job.max_steps:
+            self._conclude("step_limit", None)
+            raise _Stop(0)
+
+    def _on_signal(self, number: int, _: Any) -> None:
+        if os.getpid() != self._pid:  # a DataLoader's worker
+            if number == signal.SIGINT:
+                raise KeyboardInterrupt
+            os._exit(128 + number)
+        if time.monotonic() - self._signalled_at < _SAME_SIGNAL_SECONDS:
+            return
+        self._signalled_at = time.monotonic()
+        if number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._conclude("interrupted", None)
+        raise _Stop(128 + number)
+
+    def _conclude(self, ended: str, error: BaseException | None) -> None:
+        if self._has_concluded or not self._session or os.getpid() != self._pid:
+            return
+        if time.monotonic() - self._signalled_at < 60 and self._signalled_at > 0:
+            ended = "interrupted"  # though the script, like Lightning, may have turned that into an exit
+        for number in self._signals:
+            signal.signal(number, signal.SIG_IGN)
+        self._write_record(ended, error)
+        for number in self._signals:
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+
+    def _write_record(self, ended: str, error: BaseException | None) -> None:
+        with self._concluding:
+            if self._has_concluded or not self._session:
+                return
+            from oomdoc.watcher.failures import outcome_of_error
+
+            self._has_concluded, job = True, self._job
+            try:
+                result: object = self._session.record(job.command[0], ended, error, job.snapshot_path)
+            except Exception as problem:  # after a device-side assert, for one, CUDA answers nothing more
+                result = outcome_of_error(problem)
+            write_atomically(job.record_path, pickle.dumps(result))
+
+
+def _first_device() -> int:
+    """A guess, which the first call of a model corrects."""
+    import torch
+
+    rank = os.environ.get("LOCAL_RANK", "")
+    return int(rank) if rank.isdigit() and int(rank) < torch.cuda.device_count() else 0
+
+
+def _hide_our_frames(error: BaseException | None, depth: int = 0) -> None:
+    """The traceback should read as it would without oomdoc."""
+    if error is None or depth > 10:
+        return
+    entries, entry, kept = [], error.__traceback__, None
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    for entry in reversed(entries):
+        if not frames.is_ours(entry.tb_frame.f_code.co_filename):
+            kept = types.TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    error.__traceback__ = kept
+    _hide_our_frames(error.__cause__ or error.__context__, depth + 1)
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+
+
+def main() -> None:
+    job: ScriptJob = pickle.loads(Path(sys.argv[1]).read_bytes())
+    frames.show_paths_from_here()
+    debug.start_logging()
+    guard.start()
+    _Script(job).run()

@@ -1,0 +1,124 @@
+"""Start a script, pass signals on to it, and end it if it will not end."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from oomdoc.system import signals
+from oomdoc.system.processes import kill_tree
+from oomdoc.system.signals import signal_name
+from oomdoc.system.units import MIB
+from oomdoc.trials.run.bystander import Bystander
+
+GRACE_SECONDS = 20  # between a signal and killing a script that ignores it
+REPORT_SECONDS = 20  # and then for its record
+_INSISTENT_SIGNALS = 3
+_POLL_SECONDS = 0.1
+
+
+class Supervisor:
+    """`run_script` makes one for each script and calls `run` once, which returns when the script has ended.
+
+    Before it kills the script, it makes the file `last_call` and waits for the file `record`.
+    """
+
+    def __init__(self, last_call: Path, record: Path, should_stop: Callable[[], bool]) -> None:
+        self._last_call, self._record, self._should_stop = last_call, record, should_stop
+        self._stop_requests: list[int] = []
+        self._to_pass_on: deque[tuple[int, float]] = deque()  # each signal, and when it came
+        self._bystander: Bystander | None = None
+        self._may_be_suspended = False
+        self._process: subprocess.Popen[bytes] | None = None
+        self.kill_note: str | None = None
+
+    def run(self, start: "Callable[[], subprocess.Popen[bytes]]") -> int:
+        with signals.handled(signals.scripts_signals(), self._on_signal), contextlib.ExitStack() as cleanup:
+            with signals.held_back():  # the script inherits that, until it has its handlers
+                if os.name == "posix":
+                    self._bystander = cleanup.enter_context(contextlib.closing(Bystander()))
+                process = self._process = start()
+            self._wait(lambda: bool(self._stop_requests) or self._should_stop())
+            if process.poll() is None and not self._stop_requests:
+                self._stop_requests.append(signal.SIGTERM)
+                process.send_signal(signal.SIGTERM)
+            started = time.monotonic()
+            self._wait_out_grace()
+            if process.poll() is None:
+                self._kill(time.monotonic() - started)
+            return process.wait()
+
+    def _on_signal(self, number: int, _: Any) -> None:
+        """Any other than a request to stop is the script's own business, and it may take as long as it likes."""
+        if number in (signal.SIGINT, *signals.stop_signals()):
+            self._stop_requests.append(number)
+        self._to_pass_on.append((number, time.time()))
+
+    def _pass_signals_on(self) -> None:
+        assert self._process
+        while self._to_pass_on:
+            number, got_at = self._to_pass_on.popleft()
+            if self._bystander:
+                has_had_it = self._bystander.also_got(number, got_at) and _shares_our_group(self._process.pid)
+            else:
+                has_had_it = number == signal.SIGINT  # from a Windows console
+            if not has_had_it:
+                self._process.send_signal(number)
+            self._may_be_suspended |= signal_name(number) == "SIGTSTP"
+
+    def _stop_with_script(self) -> None:
+        """After Ctrl-Z, the shell waits for oomdoc to stop. It does that once the script has."""
+        assert self._process
+        with contextlib.suppress(psutil.Error):
+            if self._may_be_suspended and psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED:
+                self._may_be_suspended = False
+                os.kill(os.getpid(), signal.SIGSTOP)
+
+    def _wait_out_grace(self) -> None:
+        """It starts again while the script is writing in bulk, since that may be its last checkpoint."""
+        while True:
+            written_bytes = self._written_bytes()
+            self._wait(lambda: len(self._stop_requests) >= _INSISTENT_SIGNALS, GRACE_SECONDS)
+            if len(self._stop_requests) >= _INSISTENT_SIGNALS or self._written_bytes() - written_bytes < 16 * MIB:
+                return
+
+    def _kill(self, waited_seconds: float) -> None:
+        assert self._process
+        signal_count = len(self._stop_requests)
+        with contextlib.suppress(OSError):
+            self._last_call.touch()
+            self._wait(lambda: self._record.exists() or len(self._stop_requests) > signal_count, REPORT_SECONDS)
+        if self._process.poll() is None:
+            name = signal_name(self._stop_requests[0])
+            self.kill_note = f"The script was still running {waited_seconds:.0f} s after {name}, so oomdoc killed it."
+            kill_tree(self._process)
+
+    def _wait(self, is_done: Callable[[], bool], seconds: float = float("inf")) -> None:
+        assert self._process
+        deadline = time.monotonic() + seconds
+        while self._process.poll() is None and not is_done() and time.monotonic() < deadline:
+            self._pass_signals_on()
+            self._stop_with_script()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_POLL_SECONDS)
+
+    def _written_bytes(self) -> int:
+        assert self._process
+        try:
+            counters = psutil.Process(self._process.pid).io_counters()
+        except (psutil.Error, AttributeError):  # macOS does not count them
+            return 0
+        return int(getattr(counters, "write_chars", counters.write_bytes))
+
+
+def _shares_our_group(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return os.getpgid(pid) == os.getpgrp()
+    return False

@@ -1,0 +1,138 @@
+"""The one interface to trials, which search and fixes use for models and scripts alike."""
+
+import dataclasses
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from oomdoc.jobs.plan import Plan
+from oomdoc.record.cards import Card, unlimited
+from oomdoc.record.options import Options
+from oomdoc.record.schema import TrialPoint
+from oomdoc.system import debug
+from oomdoc.system.errors import InternalError, MeasureError, UsageError
+from oomdoc.system.units import MIB, format_bytes, format_shape
+from oomdoc.trials.client import WorkerClient
+from oomdoc.trials.nccl import counting_nccl, nccl_bytes, with_nccl
+from oomdoc.trials.outcome import DISTURBED, FITS, INDEX, MEMORY, OUR_FAULT, USAGE, Outcome
+from oomdoc.trials.protocol import Trial
+
+_MAX_PARALLEL_TRIALS = 6
+_DISTURBING_SHARE = 0.02  # of the card
+_CONTEXT_GROWTH_BYTES = 384 * MIB  # where NVML refuses, our own context's growth looks like another process
+
+
+@dataclass(frozen=True)
+class Listener:
+    on_progress: Callable[[str], None] = lambda _: None
+    on_output: Callable[[str], None] = lambda _: None  # a line that the model printed
+
+
+def measured(outcome: Outcome) -> Outcome:
+    """The outcome, if it says anything about memory."""
+    if outcome.kind in (FITS, MEMORY, INDEX):
+        return outcome
+    raise (UsageError if outcome.kind == USAGE else MeasureError)(outcome.message)
+
+
+class Runner:
+    """Runs trials of one plan on one engine."""
+
+    def __init__(self, client: WorkerClient, listener: Listener, cap_bytes: int | None = None) -> None:
+        self.client, self.engine = client, client.engine
+        self.is_real = client.engine.is_real
+        self.card: Card
+        self.plan: Plan | None = None
+        self.trials = 0
+        self.others_at_start_bytes = 0
+        self.disturbance: str | None = None
+        self.tried: list[tuple[Options, TrialPoint]] = []
+        self._listener, self._cap_bytes = listener, cap_bytes
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._slots = threading.Semaphore(1 if self.is_real else min(cores, _MAX_PARALLEL_TRIALS))
+        self._lock = threading.Lock()
+        self._loading: Outcome | None = None  # of the subject, before the first trial
+        self._outcomes: dict[object, Outcome] = {}
+        self._running: dict[object, threading.Lock] = {}
+
+    def make_plan(self, options: Options) -> Outcome:
+        return self._ask(Trial(options, None if self.is_real else unlimited(self.card), self._cap_bytes))
+
+    def notes(self) -> list[str]:
+        """What the report should say of how the trials went."""
+        return [*filter(None, [self.disturbance]), *self.client.prevented().notes()]
+
+    def points_for(self, options: Options) -> tuple[TrialPoint, ...]:
+        """The trials on its own card that differ from these options only in batch and size, smallest first."""
+        points = {point for each, point in self.tried if _without_knobs(each) == _without_knobs(options)}
+        return tuple(sorted(points, key=lambda point: (point.size or (), point.batch)))
+
+    def on_card_and_whole(self, options: Options) -> tuple[Outcome, Outcome]:
+        """The job on this runner's card, and a run of it to the end if there can be one."""
+        on_card = self.run(options)
+        if on_card.kind != MEMORY or self.is_real:
+            return on_card, on_card
+        return on_card, self.run(options, unlimited(self.card))
+
+    def run(
+        self, options: Options, card: Card | None = None, detailed: bool = False, snapshot: bool = False
+    ) -> Outcome:
+        """A trial is never run twice, and a detailed one serves for a plain one."""
+        simulated, cap_bytes = None if self.is_real else with_nccl(card or self.card, options), self._cap_bytes
+        if self.is_real and nccl_bytes(options):
+            cap_bytes = max(1, self.card.total_bytes - self.card.other_processes_bytes - nccl_bytes(options))
+        trial = Trial(options, simulated, cap_bytes, self.plan, detailed, quiet=True, snapshot=snapshot)
+        with self._lock:
+            key = (dataclasses.replace(options, timeout_seconds=0), simulated)
+            once = self._running.setdefault(key, threading.Lock())
+        with once:
+            if key not in self._outcomes or (detailed and not self._outcomes[key].breakdown):
+                self._outcomes[key] = self._run(trial, is_own_card=card is None)
+            return self._outcomes[key]
+
+    def _run(self, trial: Trial, is_own_card: bool) -> Outcome:
+        options = trial.options
+        with self._slots:
+            if self.disturbance:  # leave the card to the newcomer
+                return Outcome(DISTURBED, self.disturbance)
+            batch = f": batch {options.batch}" if options.batch else ""
+            size = f" at {format_shape(options.size)}" if options.size else ""
+            self._listener.on_progress(f"Trial {self.trials + 1}{batch}{size}")
+            outcome = self._checked_for_newcomers(self._ask(trial))
+        if self.is_real and nccl_bytes(options):
+            outcome = counting_nccl(outcome, options)
+        with self._lock:
+            self.trials += 1
+            if is_own_card and options.batch:
+                point = TrialPoint(
+                    options.batch, options.size, outcome.kind, outcome.device_bytes if outcome.fits else None
+                )
+                self.tried.append((options, point))
+        return outcome
+
+    def _ask(self, trial: Trial) -> Outcome:
+        if not (trial.survey or self._loading):
+            self._loading = self.client.run(Trial(trial.options, self.card, loads=True))
+        outcome = self._loading if self._loading and not self._loading.fits else self.client.run(trial)
+        debug.log.debug(
+            "%s on %s: %s in %.2f s %s", trial.options, trial.card, outcome.kind, outcome.seconds, outcome.message
+        )
+        if outcome.kind == OUR_FAULT:
+            raise InternalError(outcome.message)
+        return outcome
+
+    def _checked_for_newcomers(self, outcome: Outcome) -> Outcome:
+        card = outcome.real_card and outcome.real_card.card
+        grown_bytes = card.other_processes_bytes - self.others_at_start_bytes if card else 0
+        if not card or grown_bytes <= max(_DISTURBING_SHARE * card.total_bytes, _CONTEXT_GROWTH_BYTES):
+            return outcome
+        self.disturbance = (
+            f"Another process took {format_bytes(grown_bytes)} of the card meanwhile, so no more was run on it. "
+            "Probe again, or simulate the card with --gpu NAME."
+        )
+        return outcome if outcome.fits else Outcome(DISTURBED, self.disturbance)
+
+
+def _without_knobs(options: Options) -> Options:
+    return dataclasses.replace(options, batch=None, size=None, timeout_seconds=0)

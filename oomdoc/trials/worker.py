@@ -1,0 +1,297 @@
+"""A worker: imports torch and loads its subject once, then forks a fresh process for each trial.
+
+Requests come as (id, trial) on standard input. Each trial's outcome is written to a file in the job's scratch folder,
+and (id, exit status) goes back on standard output. What the model prints goes to standard error.
+Loading waits until it is asked for: only then is the card known, and a real one may never get a trial.
+Without fork, a worker runs trials itself, for as long as each leaves the device as new.
+"""
+
+import contextlib
+import dataclasses
+import errno
+import faulthandler
+import gc
+import importlib
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, NoReturn
+
+import psutil
+
+from oomdoc.engines.launch import python_command
+from oomdoc.guard import inside as guard
+from oomdoc.guard.seccomp import kill_unasked
+from oomdoc.record.cards import Card
+from oomdoc.system import debug, frames
+from oomdoc.trials.outcome import FITS, Outcome
+from oomdoc.trials.protocol import LOADING, NEEDS_FRESH_PROCESS, Job, Leave, Trial, receive, send
+
+_TOUCHED_CUDA = 77  # an exit status
+_POLL_SECONDS = 0.005
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # while libraries are imported
+
+
+class Worker:
+    def __init__(self, job: Job, requests: IO[bytes], replies: IO[bytes]) -> None:
+        gc.disable()  # importing torch makes millions of objects, and no garbage
+        from oomdoc.compat.modules import import_compiler
+
+        import_compiler()
+        self._job, self._requests, self._replies = job, requests, replies
+        self._loading_id = LOADING  # the request that hears how the loading went
+        self._trials = job.subject.open(job)
+        job.engine.prepare()
+        gc.freeze()
+        gc.enable()
+        debug.log.debug("a worker is ready on the %s engine", job.engine.name)
+
+    def main(self) -> None:
+        import torch
+
+        from oomdoc.trials.early_questions import answer_until_cuda_starts
+
+        if not self._job.forks:
+            self._serve_without_forking()
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        send(self._replies, (LOADING, 0))
+        self._loading_id, card = self._serve_without_loading()
+        if card and self._job.engine.runs_cuda:
+            answer_until_cuda_starts(card)
+        # Keep as much ready as can be without touching CUDA, which a fork cannot inherit.
+        for preload in (self._preload_subject, self._preload_libraries, lambda: None):
+            pid = os.fork()
+            if not pid:
+                self._serve_after(preload)
+            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            if status != _TOUCHED_CUDA:
+                break
+            guard.forget_writes()  # that code runs again
+        with contextlib.suppress(OSError):
+            send(self._replies, (self._loading_id, status or 1))
+
+    def _serve_without_loading(self) -> tuple[int, Card | None]:
+        """Until it is asked to load. If Python's own start-up has started the driver, no fork can use it."""
+        must_spawn = self._job.engine.has_touched_device()
+        while True:
+            request, trial = receive(self._requests)
+            if trial.loads and not must_spawn:
+                return request, trial.card
+            if trial.loads:
+                self._say_loaded(request)
+            elif must_spawn:
+                send(self._replies, (request, self._spawn(request, trial)))
+            else:
+                send(self._replies, (request, os.waitstatus_to_exitcode(os.waitpid(self._fork(request, trial), 0)[1])))
+
+    def _say_loaded(self, request: int) -> None:
+        self._path(request, "outcome").write_bytes(pickle.dumps(Outcome(FITS)))
+        send(self._replies, (request, 0))
+
+    def _fork(self, request: int, trial: Trial) -> int:
+        pid = os.fork()
+        if not pid:
+            self._exit_with(request, self._run(request, trial))
+        return pid
+
+    def _spawn(self, request: int, trial: Trial) -> int:
+        with subprocess.Popen(python_command(__name__), stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
+            assert process.stdin
+            with contextlib.suppress(OSError):  # its status says that it died
+                send(process.stdin, dataclasses.replace(self._job, forks=False))
+                send(process.stdin, (request, trial))
+            return process.wait()
+
+    def _preload_subject(self) -> None:
+        from oomdoc.compat import cuda
+
+        known, pid = set(sys.modules), os.getpid()
+
+        def list_libraries() -> None:
+            names = (name for name, module in list(sys.modules.items()) if name not in known and _is_installed(module))
+            self._path(LOADING, "libraries").write_text("\n".join(names))
+
+        def give_up() -> None:
+            """Before anything is put on a card whose cap is not set yet."""
+            if os.getpid() == pid:
+                list_libraries()
+                os._exit(_TOUCHED_CUDA)
+
+        if self._job.engine.runs_cuda:
+            cuda.when_started(give_up)
+        try:
+            self._trials.preload()
+        finally:
+            list_libraries()
+
+    def _preload_libraries(self) -> None:
+        for name in self._path(LOADING, "libraries").read_text().split():
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
+
+    def _serve_after(self, preload: Callable[[], None]) -> NoReturn:
+        from oomdoc.watcher.failures import outcome_of_error
+
+        self._arm(self._loading_id, self._job.options.timeout_seconds)
+        thresholds = gc.get_threshold()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        try:
+            preload()
+        except BaseException as error:
+            if self._job.engine.has_touched_device():  # on no card in particular, so let a trial try again
+                os._exit(_TOUCHED_CUDA)
+            self._exit_with(self._loading_id, outcome_of_error(error))
+        faulthandler.cancel_dump_traceback_later()
+        _flush()
+        if self._job.engine.has_touched_device():
+            os._exit(_TOUCHED_CUDA)
+        gc.set_threshold(*thresholds)
+        gc.collect()
+        gc.freeze()
+        self._say_loaded(self._loading_id)
+        running: dict[int, int] = {}  # request ids by process id
+        try:
+            self._serve(running)
+        except (EOFError, OSError):  # oomdoc has finished, or was killed
+            pass
+        finally:
+            guard.end_other_processes()
+            kill_unasked(0, signal.SIGKILL)  # this process's group
+        os._exit(0)
+
+    def _serve(self, running: dict[int, int]) -> None:
+        while True:
+            if select.select([self._requests], [], [], _POLL_SECONDS if running else None)[0]:
+                request, trial = receive(self._requests)
+                self._trials.prepare_for(trial)
+                running[self._fork(request, trial)] = request
+            for pid in list(running):
+                finished, status = os.waitpid(pid, os.WNOHANG)
+                if finished:
+                    send(self._replies, (running.pop(pid), os.waitstatus_to_exitcode(status)))
+
+    def _serve_without_forking(self) -> NoReturn:
+        from oomdoc.trials import reuse
+
+        baseline, output, is_used = reuse.Baseline(), os.dup(2), False
+        while True:
+            request, trial = receive(self._requests)
+            if trial.loads:  # each trial does that for itself
+                self._say_loaded(request)
+                continue
+            outcome = self._run(request, trial)
+            if is_used and not self._trials.is_loaded:  # some files cannot run twice, as when they register a name
+                os._exit(NEEDS_FRESH_PROCESS)
+            self._trials.forget()
+            is_used = True
+            baseline.restore()
+            if not self._job.engine.is_device_as_new():
+                self._exit_with(request, outcome)
+            faulthandler.cancel_dump_traceback_later()
+            self._report(request, outcome)
+            for descriptor in (1, 2):
+                os.dup2(output, descriptor)
+            send(self._replies, (request, 0))
+
+    def _run(self, request: int, trial: Trial) -> Outcome:
+        import torch
+
+        from oomdoc.watcher.failures import outcome_of_error
+
+        started = time.monotonic()
+
+        def stamped(outcome: Outcome) -> Outcome:
+            return dataclasses.replace(
+                outcome, seconds=time.monotonic() - started, torch_version=str(torch.__version__)
+            )
+
+        def leave(outcome: Outcome) -> NoReturn:
+            self._exit_with(request, stamped(outcome))
+
+        self._arm(request, trial.options.timeout_seconds)
+        guard.enter_trial(request)
+        if trial.quiet and not debug.is_on():
+            with open(os.devnull, "wb") as nowhere:
+                for descriptor in (1, 2):
+                    os.dup2(nowhere.fileno(), descriptor)
+        try:
+            outcome = self._survey(trial, leave) if trial.survey else self._trials.run(trial, leave)
+        except BaseException as error:
+            outcome = outcome_of_error(error)
+        return stamped(outcome)
+
+    def _survey(self, trial: Trial, leave: Leave) -> Outcome:
+        from oomdoc.trials.survey import survey, survey_at_first_use
+
+        if trial.follows_script:
+            survey_at_first_use(trial.device_index, leave)
+            with contextlib.suppress(Exception, SystemExit):  # a trial will meet the same error, and report it
+                self._trials.run_unwatched()
+        return survey(trial.device_index)
+
+    def _arm(self, request: int, timeout_seconds: float) -> None:
+        """Leave the stack in a file if this process crashes or hangs."""
+        file = self._path(request, "crash").open("wb")  # faulthandler keeps it open until the next one
+        faulthandler.enable(file)
+        faulthandler.dump_traceback_later(timeout_seconds, exit=True, file=file)
+
+    def _exit_with(self, request: int, outcome: Outcome) -> NoReturn:
+        try:
+            self._report(request, outcome)
+        finally:
+            os._exit(0)
+
+    def _report(self, request: int, outcome: Outcome) -> None:
+        _flush()
+        with contextlib.suppress(OSError):  # oomdoc says so when the file is missing
+            self._path(request, "outcome").write_bytes(pickle.dumps(outcome))
+        for child in psutil.Process().children(recursive=True) if _has_children() else ():
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+
+    def _path(self, request: int, kind: str) -> Path:
+        return Path(self._job.scratch, f"{request}.{kind}")
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _has_children() -> bool:
+    """Cheaper than listing them."""
+    try:
+        return not hasattr(os, "WNOHANG") or bool(os.waitpid(-1, os.WNOHANG))
+    except ChildProcessError:
+        return False
+
+
+def _is_installed(module: object) -> bool:
+    filename = getattr(module, "__dict__", {}).get("__file__")
+    return isinstance(filename, str) and frames.origin_of(filename) in (frames.LIBRARY, frames.TORCH)
+
+
+def main() -> None:
+    requests, replies = open(os.dup(0), "rb", buffering=0), open(os.dup(1), "wb", buffering=0)  # noqa: SIM115
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    frames.show_paths_from_here()
+    debug.start_logging()
+    guard.start()
+    try:
+        job = receive(requests)
+        Worker(job, requests, replies).main()
+    except EOFError:  # oomdoc has finished
+        pass
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        os._exit(1)  # oomdoc names the full disk
+    os._exit(0)

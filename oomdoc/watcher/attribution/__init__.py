@@ -1,0 +1,1 @@
+"""Giving each block of memory its category, module and line."""

@@ -1,0 +1,233 @@
+"""One snapshot of a recording, with every block put in its category, module and line."""
+
+import bisect
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from oomdoc.engines.operations import OperationCall, dtype_name
+from oomdoc.system import frames
+from oomdoc.system.frames import Frame
+from oomdoc.system.units import Shape
+from oomdoc.trace.ledger import Block
+from oomdoc.watcher.attribution.markers import MARKER_FILE
+from oomdoc.watcher.attribution.precedents import MIN_BYTES
+from oomdoc.watcher.attribution.recorder import BACKWARD, FORWARD, INFERENCE, INPUT, SETUP, Mark, ModuleName, Recorder
+from oomdoc.watcher.attribution.sharding import category_by_maker
+
+_USES_LIBRARIES = re.compile(r"mm$|mv$|dot$|_addmm|conv|cudnn|linalg|fft|attention|transformer")
+_SHORT_NAMES = re.compile(r"^_+(scaled_dot_product_)?|^native_|_with_indices$|_forward$")
+_KV_CACHE_DEPTH = 12  # frames
+_KV_CACHE_FILES = ("transformers/cache_utils.py", "transformers\\cache_utils.py")
+_ASKS_FOR_WORKSPACE = re.compile(r"conv|cudnn|fft")
+
+
+@dataclass(slots=True)
+class Identity:
+    """What is known of a block beyond its address and stack."""
+
+    category: str | None = None
+    owner: int | None = None  # id of its parameter or buffer
+    shape: Shape | None = None
+    dtype: str | None = None
+    call: OperationCall | None = None
+    is_under_no_grad: bool = False
+
+
+_UNKNOWN = Identity()
+
+
+def _is_checkpointing(frame: Frame) -> bool:
+    return frame["filename"].endswith("checkpoint.py")
+
+
+class History:
+    def __init__(self, recorder: Recorder) -> None:
+        self.snapshot = recorder.meter.snapshot()
+        self.ledger = recorder.meter.ledger(self.snapshot)
+        self._recorder, self.precedents = recorder, recorder.precedents
+        self.fallbacks, self.checkpointed_modules = (
+            list(recorder.fallbacks.seen.values()),
+            recorder.checkpointed_modules,
+        )
+        self.model_methods = recorder.model_methods
+        self.module_ids_in, self.module_types_in = recorder.markers.module_ids_in, recorder.markers.module_types_in
+        self._clock_at_start = recorder.meter.clock() - len(self.ledger.allocations)
+        if recorder.coasting:
+            recorder.coasting.lend_stacks(self.ledger, self._clock_at_start)
+        self.marks, self.host_bytes = list(recorder.marks), recorder.host_bytes
+        self._mark_events = [self.first_event_after(mark.clock) for mark in self.marks]
+        self._backward_events = [
+            event for event, mark in zip(self._mark_events, self.marks, strict=True) if mark.phase == BACKWARD
+        ]
+        self._identities: dict[Block, Identity] = defaultdict(Identity)
+        self.calls = recorder.meter.operations()
+        self._read_operations()
+        self._read_sharding_buffers()
+        self._read_kv_cache()
+        self._read_labels()
+        self._forward_results = self._trace_backward()
+        self._read_precedents()
+
+    def first_event_after(self, clock: int) -> int:
+        """The event of the first allocation after a reading of the clock."""
+        index, allocations = clock - self._clock_at_start, self.ledger.allocations
+        return -1 if index < 0 else allocations[index].born if index < len(allocations) else self.ledger.end
+
+    def clock_at(self, moment: int) -> int:
+        return self._clock_at_start + bisect.bisect_right(self.ledger.allocations, moment, key=lambda block: block.born)
+
+    def mark_at(self, moment: int) -> Mark:
+        if 0 <= moment < self.ledger.end and self.ledger.events[moment]["action"] == "oom":
+            # A failed request does not move the clock, so it counts with the allocation that would have come next.
+            moment = self.first_event_after(self.clock_at(moment))
+        return self.marks[max(0, bisect.bisect_right(self._mark_events, moment) - 1)]
+
+    def phase_starts(self) -> list[tuple[int, Mark]]:
+        return list(zip(self._mark_events, self.marks, strict=True))
+
+    def identity(self, block: Block) -> Identity:
+        return self._identities.get(block, _UNKNOWN)
+
+    def category(self, block: Block, moment: int) -> str:
+        """A label decides; failing that, the phase in which the block was born and how long it lived."""
+        identity = self.identity(block)
+        if identity.category and identity.category != "inputs":
+            return identity.category
+        if (block.address, block.requested_bytes) in self._recorder.library_blocks and block.died == self.ledger.end:
+            return "workspace"
+        birth = self.mark_at(block.born)
+        if block.born < 0 or birth.phase == SETUP:
+            from_setup = self._recorder.setup_blocks
+            is_later = block.born < 0 and from_setup is not None and (block.address, block.bytes) not in from_setup
+            return identity.category or ("kept" if is_later else "other")
+        age_steps = self.mark_at(moment).step - birth.step
+        if identity.category or birth.phase == INPUT:
+            return "kept" if age_steps > 1 else "inputs"
+        if birth.phase in (FORWARD, INFERENCE):
+            return self._category_of_result(block, birth, age_steps)
+        if age_steps > 1:
+            return "kept"
+        if birth.phase == BACKWARD and any(frame["filename"] == MARKER_FILE for frame in block.frames):
+            return "activations"  # computed again by checkpointing
+        return "temporaries"
+
+    def shown_category(self, block: Block, moment: int) -> str:
+        category = self.category(block, moment)
+        return "parameters" if category == "other" and block.address in self._recorder.spare_weights else category
+
+    def _category_of_result(self, block: Block, birth: Mark, age_steps: int) -> str:
+        index = bisect.bisect_right(self._backward_events, block.born)
+        backward = self._backward_events[index] if index < len(self._backward_events) else None
+        has_own_backward = backward is not None and self.mark_at(backward).step == birth.step
+        if age_steps > 0:
+            is_freed_by_backward = block.died < self.ledger.end and self.mark_at(block.died).phase == BACKWARD
+            return "activations" if is_freed_by_backward and not has_own_backward else "kept"
+        if self.identity(block).is_under_no_grad or (birth.phase == INFERENCE and not has_own_backward):
+            return "temporaries"
+        return "temporaries" if backward is not None and block.died < backward else "activations"
+
+    def running_module(self, stack: Sequence[Frame]) -> ModuleName | None:
+        """The innermost in a recorded stack. One that is shared goes by its name under the module that called it."""
+        names, found = self._recorder.names, None
+        for module in [names[key] for key in reversed(self.module_ids_in(stack)) if key in names]:
+            prefix = f"{found.name}." if found else ""
+            under_caller = (each for each in (module.name, *module.other_names) if each.startswith(prefix))
+            found = module._replace(name=next(under_caller, module.name)) if module.other_names else module
+        return found
+
+    def module_of(self, block: Block) -> tuple[str, str] | None:
+        """The name and type of the innermost module that owns or made the block."""
+        block = self.forward_result(block)
+        identity = self.identity(block)
+        module = self._recorder.names.get(identity.owner or 0) or self.running_module(block.frames)
+        if module and module.has_children and identity.call and not identity.owner:
+            # A function that a larger module calls, such as F.relu, counts as a layer of its own.
+            function = f"{_SHORT_NAMES.sub('', identity.call.name)}()"
+            return function if module.name == module.type else f"{module.name}.{function}", "function"
+        return module[:2] if module else None
+
+    def frame_of(self, block: Block) -> Frame | None:
+        return frames.telling_frame(self.forward_result(block).frames)
+
+    def forward_result(self, block: Block) -> Block:
+        """For a result of backward, the tensor that it was made for. Any other block is its own."""
+        return self._forward_results.get(block, block)
+
+    def _trace_backward(self) -> dict[Block, Block]:
+        """Backward has no Python stack, so its results go by the forward result whose node made them."""
+        by_node: dict[int, Block] = {}
+        found = {}
+        for block in self.ledger.allocations:
+            identity = self.identity(block)
+            if not identity.call or identity.category in ("gradients", "workspace"):
+                continue
+            node = identity.call.node
+            if not node.is_running:
+                by_node.setdefault(node.number, block)
+            elif not frames.telling_frame(block.frames) and not any(map(_is_checkpointing, block.frames)):
+                if node.builds_graph:  # backward's thread then numbers nodes too, and the numbers clash
+                    return {}
+                if node.number in by_node:
+                    found[block] = by_node[node.number]
+        return found
+
+    def _read_operations(self) -> None:
+        allocations = self.ledger.allocations
+        for call in self.calls:  # an inner call ends, and so comes, before the outer one
+            first, last = call.first_clock - self._clock_at_start, call.last_clock - self._clock_at_start
+            if first < 0:
+                continue
+            made = {block.address: block for block in allocations[first:last]}
+            for address, shape, dtype in call.outputs:
+                if block := made.get(address):
+                    self._identities[block] = Identity(None, None, shape, dtype, call, call.node.is_under_no_grad)
+                    self.precedents.learn(block, shape, dtype, call)
+            for block in allocations[first:last]:
+                if block in self._identities:
+                    continue
+                stays = block.died == self.ledger.end and not call.failed and _USES_LIBRARIES.search(call.name)
+                is_workspace = stays or (block.died == block.born + 1 and _ASKS_FOR_WORKSPACE.search(call.name))
+                self._identities[block] = Identity("workspace" if is_workspace else None, call=call)
+                if stays:
+                    self._recorder.library_blocks.add((block.address, block.requested_bytes))
+
+    def _read_precedents(self) -> None:
+        """For the blocks that were made after the log of operations had stopped."""
+        logged = self.calls[-1].last_clock - self._clock_at_start if self.calls else len(self.ledger.allocations)
+        for block in self.ledger.allocations[max(0, logged) :]:
+            if block.requested_bytes < MIN_BYTES or not (precedents := self.precedents.at(block.frames)):
+                continue
+            identity = self._identities[block]
+            identity.is_under_no_grad = self.precedents.was_under_no_grad(block.frames)
+            alike = [each for each in precedents if each.requested_bytes == block.requested_bytes]
+            if identity.shape is None and len({(each.shape, each.dtype) for each in alike}) == 1:
+                identity.shape, identity.dtype = alike[0].shape, alike[0].dtype
+                identity.call = alike[0].call if len(alike) == 1 else None
+
+    def _read_sharding_buffers(self) -> None:
+        for block in self.ledger.blocks:
+            if category := category_by_maker(block.frames):
+                self._identities[block].category = category
+
+    def _read_kv_cache(self) -> None:
+        """Its tensors are replaced at every token, so they go by the code that made them."""
+        for block in self.ledger.blocks:
+            if any(frame["filename"].endswith(_KV_CACHE_FILES) for frame in block.frames[:_KV_CACHE_DEPTH]):
+                self._identities[block].category = "kv_cache"
+
+    def _read_labels(self) -> None:
+        at_address: dict[int, list[Block]] = defaultdict(list)
+        for block in self.ledger.blocks:  # in order of birth
+            at_address[block.address].append(block)
+        for label in [*self._recorder.state_labels, *self._recorder.labels]:
+            moment = self.first_event_after(label.clock)
+            if moment < 0 and label.category in ("inputs", "gradients"):
+                continue  # too old to place, and too short-lived to be in the same place still
+            for address, owner, shape, dtype in label.tensors:
+                blocks = at_address.get(address, [])
+                if index := bisect.bisect_left(blocks, max(moment, 0), key=lambda block: block.born):
+                    identity = self._identities[blocks[index - 1]]
+                    identity.category, identity.owner = label.category, owner
+                    identity.shape, identity.dtype = tuple(shape), dtype_name(dtype)

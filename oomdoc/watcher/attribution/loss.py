@@ -1,0 +1,113 @@
+"""Which tensors belong to the loss and the logits, rather than to the model."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from oomdoc.system import frames
+from oomdoc.system.frames import Frame, location
+from oomdoc.system.units import Shape
+from oomdoc.trace.ledger import Block
+from oomdoc.watcher.attribution.history import History
+from oomdoc.watcher.attribution.markers import MARKER_FILE
+from oomdoc.watcher.attribution.recorder import FORWARD, INFERENCE
+from oomdoc.watcher.attribution.request import library_function
+from oomdoc.watcher.evidence import LossUse, Place, Request
+
+_NAMED_LOSS = re.compile(r"loss|criteri|cross_entropy|kl_div", re.IGNORECASE)
+_NAMED_HEAD = re.compile(r"lm_head|logits|vocab|embed_out|predictions\.decoder")
+_LAYER_OPERATIONS = re.compile(r"mm$|convolution")
+_MIN_VOCABULARY, _MIN_WIDENING = 8000, 10
+
+
+def loss_use(history: History, moment: int, blocks: Sequence[Block], request: Request | None) -> LossUse | None:
+    """`blocks` are the live results of this step. A gradient goes with the result that it is the gradient of."""
+    vocabulary, model_end = _vocabulary(history, request), _end_of_model(history, moment)
+
+    def is_logits(shape: Shape | None) -> bool:
+        return bool(shape and vocabulary in shape[1:])
+
+    def is_of_loss(block: Block) -> bool:
+        origin = history.forward_result(block)
+        if is_logits(history.identity(block).shape) or _is_in_loss(history, origin.frames):
+            return True
+        is_forward = history.mark_at(origin.born).phase in (FORWARD, INFERENCE)
+        is_after_model = model_end is not None and origin.born > model_end and not _is_in_method(history, origin)
+        return is_forward and is_after_model and not history.identity(origin).is_under_no_grad
+
+    own = sorted(filter(is_of_loss, blocks), key=lambda block: -block.bytes)
+    tensors = [(each.bytes, history.identity(each).shape, history.forward_result(each).frames) for each in own]
+    if request:
+        stack = history.ledger.stack_at(moment)
+        if is_logits(request.shape) or _is_in_loss(history, stack):
+            tensors.insert(0, (request.bytes, request.shape, stack))
+    if not tensors:
+        return None
+    places: Counter[Place] = Counter()
+    for size_bytes, _, stack in tensors:
+        if frame := frames.telling_frame(stack):
+            places[location(frame)] += size_bytes
+    _, shape, stack = max(tensors, key=lambda each: (bool(each[1]), each[0]))
+    return LossUse(
+        bytes=sum(each[0] for each in tensors),
+        tensors=len(tensors),
+        place=places.most_common(1)[0][0] if places else (None, None),
+        shape=shape,
+        function=library_function(stack),
+        vocabulary=vocabulary if is_logits(shape) else None,
+    )
+
+
+def _is_in_loss(history: History, stack: Sequence[Frame]) -> bool:
+    """`compute_loss` often calls the model as well, so only the innermost module and the calls inside it count."""
+    for frame in stack:
+        if frame["filename"] == MARKER_FILE:
+            return any(map(_NAMED_LOSS.search, history.module_types_in([frame])))
+        if _NAMED_LOSS.search(frame["name"]):
+            return True
+    return False
+
+
+def _is_in_method(history: History, block: Block) -> bool:
+    """One of a model's own that was called directly, such as `encode`. A `training_step` has the loss in it too."""
+    outside = itertools.takewhile(lambda frame: frame["filename"] != MARKER_FILE, reversed(block.frames))
+    own = (each for each in outside if frames.origin_of(each["filename"]) <= frames.LIBRARY)
+    return any((x["filename"], x["name"]) in history.model_methods and not x["name"].endswith("step") for x in own)
+
+
+def _end_of_model(history: History, moment: int) -> int | None:
+    """The last event in which a layer allocated, in the forward pass that leads to the moment."""
+    weights = (history.identity(each) for each in history.ledger.blocks)
+    shapes = {each.shape for each in weights if each.category == "parameters" and each.shape and len(each.shape) > 1}
+    shapes |= {each[::-1] for each in shapes}
+
+    def is_of_layer(block: Block) -> bool:
+        """A module with weights, or a function that is given one."""
+        call = history.identity(block).call
+        takes_weight = call and _LAYER_OPERATIONS.search(call.name) and not shapes.isdisjoint(call.input_shapes)
+        return bool(takes_weight or history.running_module(block.frames))
+
+    for block in reversed(history.ledger.allocations):
+        is_forward = block.born <= moment and history.mark_at(block.born).phase in (FORWARD, INFERENCE)
+        if is_forward and is_of_layer(block) and not _is_in_loss(history, block.frames):
+            return block.born
+    return None
+
+
+def _vocabulary(history: History, request: Request | None) -> int | None:
+    """The width of a layer that turns each position into thousands of scores."""
+    products = []
+    for block in history.ledger.allocations:
+        identity = history.identity(block)
+        if identity.shape and identity.call and not identity.call.node.is_running:
+            products.append((identity.call.name, identity.call.input_shapes, identity.shape, block.frames))
+    if request and request.shape:
+        stack = history.ledger.stack_at(history.ledger.failures()[-1])
+        products.append((request.operation or "", request.input_shapes, request.shape, stack))
+    for name, inputs, shape, stack in reversed(products):
+        if name in ("mm", "addmm") and inputs and shape[-1] >= _MIN_VOCABULARY and shape[0] != shape[-1]:
+            module = history.running_module(stack)
+            if module and (shape[-1] >= _MIN_WIDENING * inputs[-1][0] or _NAMED_HEAD.search(module.name)):
+                return shape[-1]
+    return None

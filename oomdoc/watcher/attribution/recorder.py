@@ -1,0 +1,208 @@
+"""Keeps what the allocator's history lacks: the phases of each step, and which tensor is what."""
+
+import inspect
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import nn
+
+from oomdoc.compat.modules import COMPILED_PREFIX, has_children
+from oomdoc.compat.tensors import tree_leaves
+from oomdoc.engines.meter import Meter
+from oomdoc.watcher.attribution.attention import FallbackLog
+from oomdoc.watcher.attribution.host import host_bytes
+from oomdoc.watcher.attribution.markers import ModuleMarkers
+from oomdoc.watcher.attribution.precedents import Precedents
+from oomdoc.watcher.attribution.sharding import master_weights
+from oomdoc.watcher.stack_sampling import Coasting
+from oomdoc.watcher.weights import scales_of, weights_in
+
+SETUP, INPUT, FORWARD, INFERENCE, BACKWARD, OPTIMIZER = (
+    "setup",
+    "input",
+    "forward",
+    "inference",
+    "backward",
+    "optimizer",
+)
+_MAX_MARKS = 20_000
+_MAX_NAMES = 200_000
+# transformers' and diffusers', timm's, and MONAI's
+_CHECKPOINTING_SWITCHES = ("gradient_checkpointing", "grad_checkpointing", "use_checkpoint")
+
+Owned = Sequence[tuple[torch.Tensor, torch.Tensor | None]]  # each with the parameter or buffer that it belongs to
+
+
+class Mark(NamedTuple):
+    clock: int
+    phase: str
+    step: int
+
+
+class Label(NamedTuple):
+    """Says what the blocks at some addresses were, at one reading of the clock."""
+
+    clock: int
+    category: str
+    tensors: list[tuple[int, int | None, torch.Size, torch.dtype]]  # address, id of its parameter, shape, dtype
+
+    @staticmethod
+    def of(meter: Meter, category: str, tensors: Owned) -> "Label":
+        found = [
+            (address, None if owner is None else id(owner), tensor.shape, tensor.dtype)
+            for tensor, owner in tensors
+            if not tensor.is_nested
+            for address in meter.addresses_of(tensor)
+        ]
+        return Label(meter.clock(), category, found)
+
+
+class Follower(Protocol):
+    """Keeps the same for other cards."""
+
+    def mark(self, phase: str, step: int) -> None: ...
+    def label(self, category: str, tensors: Owned) -> None: ...
+
+
+class ModuleName(NamedTuple):
+    name: str
+    type: str
+    has_children: bool
+    other_names: tuple[str, ...] = ()  # of a module that several others share
+
+
+class Recorder:
+    def __init__(self, meter: Meter, max_events: int, coasting: Coasting | None = None) -> None:
+        self.meter, self.coasting = meter, coasting
+        self.marks: deque[Mark] = deque([Mark(0, SETUP, 0)], maxlen=_MAX_MARKS)
+        self.labels: deque[Label] = deque()
+        self.state_labels: deque[Label] = deque(maxlen=24)
+        self.names: dict[int, ModuleName] = {}  # by the id of a module, or of one of its tensors
+        self.markers = ModuleMarkers()
+        self.library_blocks: set[tuple[int, int]] = set()  # address and bytes of the workspaces that stay
+        self.host_bytes = 0
+        self.setup_blocks: set[tuple[int, int]] | None = None  # likewise, of those from before the first step
+        self.checkpointed_modules: dict[int, tuple[str, bool]] = {}  # by id: its type, and whether it was training
+        self.precedents, self.fallbacks = Precedents(), FallbackLog()
+        self.spare_weights: set[int] = set()  # the addresses of those of models that are never called
+        self.follower: Follower | None = None
+        self.model_methods: set[tuple[str, str]] = set()  # the file and name of each, for modules with weights
+        self._max_events = max_events
+        meter.start_history(max_events)
+        meter.start_logging_operations()
+
+    def stop(self) -> None:
+        self.meter.stop_logging_operations()
+        self.meter.stop_history()
+        self.markers.remove()
+        self.fallbacks.stop()
+
+    @property
+    def phase(self) -> str:
+        return self.marks[-1].phase
+
+    def mark(self, phase: str, step: int) -> None:
+        if self.marks[-1][1:] != (phase, step):
+            self.marks.append(Mark(self.meter.clock(), phase, step))
+            if self.follower:
+                self.follower.mark(phase, step)
+
+    def note_checkpointing(self, model: nn.Module) -> None:
+        """As it is about to run with gradients on."""
+        for module in model.modules():
+            if any(vars(module).get(name) is True for name in _CHECKPOINTING_SWITCHES):
+                self.checkpointed_modules[id(module)] = (type(model).__name__, module.training)
+            else:
+                self.checkpointed_modules.pop(id(module), None)
+
+    def label_inputs(self, batch: object) -> None:
+        tensors = ((leaf, None) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor))
+        self._add(self._label("inputs", tensors))
+
+    def label_gradients(self, parameters: Iterable[torch.Tensor]) -> None:
+        gradients = ((each.grad, each) for each in parameters if each.is_leaf and each.grad is not None)
+        self._add(self._label("gradients", gradients))
+
+    def label_bucket(self, bucket: torch.Tensor) -> None:
+        """One of DDP's, which holds a copy of some gradients."""
+        self._add(self._label("gradients", [(bucket, None)]))
+
+    def note_spare_models(self, models: Iterable[nn.Module]) -> None:
+        """Such as a moving average. They get no label, since a finding may yet call them a leak or idle."""
+        self.spare_weights.update(
+            at for model in models for each in model.parameters() for at in self.meter.addresses_of(each)
+        )
+
+    def label_state(self, models: Sequence[nn.Module], optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        """Label what lasts, and learn the modules' names. Both stay known after the model is gone."""
+        self._learn_names(models)
+        for model in () if self.checkpointed_modules else models:
+            self.note_checkpointing(model)
+        modules = [module for model in models for module in model.modules()]
+        parameters = [each for module in modules for each in module.parameters(recurse=False)]
+        states = []
+        for optimizer in optimizers:
+            parameters += weights_in(optimizer)
+            states += [(leaf, key) for key, state in optimizer.state.items() for leaf in tree_leaves(state)]
+        masters = {id(each): each for each in master_weights(modules, optimizers)}
+        states += [(each, each) for each in masters.values()]
+        parameters = [each for each in parameters if not nn.parameter.is_lazy(each) and id(each) not in masters]
+        scales = [pair for module in modules for pair in scales_of(module)]
+        self.label_gradients(parameters)
+        self.state_labels += [
+            self._label("buffers", ((each, each) for module in modules for each in other_tensors(module))),
+            self._label("optimizer", ((leaf, key) for leaf, key in states if isinstance(leaf, torch.Tensor))),
+            self._label("parameters", [*((each, each) for each in parameters), *scales]),
+        ]
+
+    def note_host_bytes(self, models: Sequence[nn.Module], optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        """Only while the job is at work: before and after, its weights may be on the host for other reasons."""
+        if self.phase != SETUP:
+            modules = [module for model in models for module in model.modules()]
+            self.host_bytes = max(self.host_bytes, host_bytes(modules, optimizers))
+
+    def _label(self, category: str, tensors: Iterable[tuple[torch.Tensor, torch.Tensor | None]]) -> Label:
+        """For tensors that are alive now, each with the parameter or buffer that it belongs to."""
+        tensors = list(tensors)
+        if self.follower:
+            self.follower.label(category, tensors)
+        return Label.of(self.meter, category, tensors)
+
+    def _add(self, label: Label) -> None:
+        self.labels.append(label)
+        while label.clock - self.labels[0].clock > self._max_events // 2 or len(self.labels) > _MAX_MARKS:
+            self.labels.popleft()  # its blocks have left the history
+
+    def _learn_names(self, models: Sequence[nn.Module]) -> None:
+        names: dict[int, ModuleName] = {}
+        other_names: dict[int, list[str]] = defaultdict(list)
+        weighty = [model for model in models if next(model.parameters(), None) is not None]
+        for model in weighty or models:
+            root = type(model).__name__
+            for path, module in model.named_modules(remove_duplicate=False):
+                path = path.removeprefix(COMPILED_PREFIX).lstrip(".")
+                name = (f"{root}.{path}" if len(weighty) > 1 else path) if path else root
+                entry = names.setdefault(id(module), ModuleName(name, type(module).__name__, has_children(module)))
+                if name != entry.name:
+                    other_names[id(module)].append(name)
+                for tensor in [*module.parameters(recurse=False), *other_tensors(module)]:
+                    names.setdefault(id(tensor), entry)
+        kinds = {type(module) for model in weighty for module in model.modules()}
+        self.model_methods |= {each for kind in kinds for each in _methods_of(kind)}
+        names |= {key: names[key]._replace(other_names=tuple(others)) for key, others in other_names.items()}
+        self.names = (self.names if len(self.names) < _MAX_NAMES else {}) | names
+
+
+def _methods_of(kind: type) -> Iterator[tuple[str, str]]:
+    for value in (value for base in kind.__mro__ for value in vars(base).values()):
+        if inspect.isfunction(value) and inspect.isfunction(method := inspect.unwrap(value)):
+            yield method.__code__.co_filename, method.__code__.co_name
+
+
+def other_tensors(module: nn.Module) -> Iterator[torch.Tensor]:
+    """A module's own buffers, and the constants that it keeps as plain attributes."""
+    for value in [*module.buffers(recurse=False), *vars(module).values()]:
+        if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value) and not value.requires_grad:
+            yield value

@@ -1,0 +1,99 @@
+"""What a breakdown knows about likely causes, beyond the sums. Plain data, from which findings are drawn."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from oomdoc.record.schema import Category, LineUse, ModuleUse, Peak, TensorUse, Timeline
+from oomdoc.system.units import Shape
+
+Place = tuple[str | None, int | None]  # a file and a line
+
+
+@dataclass(frozen=True)
+class Request:
+    """One allocation, with the operation behind it as far as that is known."""
+
+    bytes: int
+    place: Place
+    operation: str | None = None
+    input_shapes: tuple[Shape, ...] = ()
+    shape: Shape | None = None
+    dtype: str | None = None
+    function: str | None = None  # the library's, which the user's line called
+    expression: str | None = None  # the part of the user's line that was running
+    variables: tuple[tuple[str, Shape], ...] = ()  # the tensors named in it
+    is_repeated: bool = False  # several of its size fill the card between them
+
+
+@dataclass(frozen=True)
+class LossUse:
+    """The tensors of the loss and of the logits, with a request of theirs that failed."""
+
+    bytes: int
+    tensors: int
+    place: Place
+    shape: Shape | None  # of the largest
+    function: str | None = None
+    vocabulary: int | None = None  # where the logits are those of a language model
+
+
+@dataclass(frozen=True)
+class AttentionUse:
+    """The matrices that pair every position with every other, with a request for one that failed."""
+
+    bytes: int
+    place: Place
+    lengths: Shape  # of the queries and of the keys
+    obstacles: tuple[tuple[str, str], ...]  # what kept it from a fused kernel: a name, and the value at fault
+
+
+@dataclass(frozen=True)
+class IdleCheckpointing:
+    """The activations of a module whose checkpointing is switched on, though nothing was checkpointed."""
+
+    bytes: int
+    place: Place
+    module: str
+    in_eval_mode: bool
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    peak: Peak
+    categories: tuple[Category, ...]
+    modules: tuple[ModuleUse, ...]
+    lines: tuple[LineUse, ...]
+    tensors: tuple[TensorUse, ...]
+    timeline: Timeline
+    most_elements: TensorUse | None
+    request: Request | None = None  # the one that failed
+    loss: LossUse | None = None
+    attention: AttentionUse | None = None
+    idle_checkpointing: IdleCheckpointing | None = None
+
+    def grown_to(self, allocated_bytes: int) -> "Breakdown":
+        """For a later peak that was too near this one to be worth a snapshot."""
+        extra_bytes = max(0, allocated_bytes - self.peak.allocated_bytes)
+        categories = (
+            Category(each.name, each.bytes + extra_bytes) if each.name == "other" else each for each in self.categories
+        )
+        peak = dataclasses.replace(self.peak, allocated_bytes=self.peak.allocated_bytes + extra_bytes)
+        return dataclasses.replace(self, peak=peak, categories=tuple(categories))
+
+    def as_needed(self) -> "Breakdown":
+        """Without the cache that only a card with room to spare keeps."""
+        if not self.peak.needs_bytes:
+            return self
+        context_bytes = self.peak.device_bytes - self.peak.reserved_bytes
+        parts = self.with_overheads(self.peak.needs_bytes - context_bytes, context_bytes)
+        return dataclasses.replace(parts, peak=dataclasses.replace(parts.peak, needs_bytes=parts.peak.device_bytes))
+
+    def with_overheads(self, reserved_bytes: int, context_bytes: int) -> "Breakdown":
+        """Add cache and context, so that the categories sum to what nvidia-smi would show."""
+        reserved_bytes = max(reserved_bytes, self.peak.allocated_bytes)
+        overheads = {"cache": reserved_bytes - self.peak.allocated_bytes, "context": context_bytes}
+        categories = [Category(each.name, overheads.get(each.name, each.bytes)) for each in self.categories]
+        peak = dataclasses.replace(
+            self.peak, reserved_bytes=reserved_bytes, device_bytes=reserved_bytes + context_bytes
+        )
+        return dataclasses.replace(self, peak=peak, categories=tuple(sorted(categories, key=lambda each: -each.bytes)))

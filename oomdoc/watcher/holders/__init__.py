@@ -1,0 +1,1 @@
+"""Finding the variables that keep memory alive."""

@@ -1,0 +1,101 @@
+"""Looks for a needless graph before a backward, and clears the weights that the script then steps by hand."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+
+import torch
+
+from oomdoc.findings.gradients import MIN_NEEDLESS_BYTES
+from oomdoc.watcher.holders import graphs
+from oomdoc.watcher.holders.references import Reach
+from oomdoc.watcher.observations import NeedlessGraph, Observations
+from oomdoc.watcher.steps.tracker import StepFinder
+from oomdoc.watcher.usage import UsageTracker
+from oomdoc.watcher.weights import optimized_weights
+
+_LARGER_GRAPH = 1.2
+_FOLLOWED_STEPS = 2  # an update by hand may come after the optimizer's, and so in what counts as the next step
+
+
+class NeedlessWatch:
+    def __init__(
+        self, steps: StepFinder, addresses_of: Callable[[torch.Tensor], list[int]], seen: Observations
+    ) -> None:
+        self._steps, self._addresses_of, self._seen = steps, addresses_of, seen
+        self._unused: graphs.Weights = []
+        self._stepped_by_hand: graphs.Weights = []
+        self._largest_graph_bytes = self._last_followed_step = 0
+        self._usage: UsageTracker | None = None
+        # Each unused weight after the last backward, with its addresses and those of its gradient.
+        self._followed: list[tuple[weakref.ref[torch.Tensor], list[int], list[int]]] = []
+
+    @property
+    def is_following(self) -> bool:
+        return self._usage is not None
+
+    def stop(self) -> None:
+        if self._usage:
+            self._usage.stop()
+        self._usage, self._followed = None, []
+
+    def is_due(self, allocated_bytes: int) -> bool:
+        return self.is_following or allocated_bytes > _LARGER_GRAPH * self._largest_graph_bytes
+
+    def before_backward(self, losses: list[torch.Tensor], allocated_bytes: int) -> None:
+        self.review()
+        if self._seen.training_steps >= self._last_followed_step:
+            self.stop()
+        if allocated_bytes > _LARGER_GRAPH * self._largest_graph_bytes:
+            self._largest_graph_bytes = allocated_bytes
+            if (graph := self.examine(losses, is_whole=True)) and graph.bytes >= MIN_NEEDLESS_BYTES:
+                self._usage = self._usage or UsageTracker(self._addresses_of)
+                self._last_followed_step = self._seen.training_steps + _FOLLOWED_STEPS
+
+    def after_backward(self) -> None:
+        assert self._usage
+        self._usage.touched.clear()
+        self._usage.written.clear()
+        self._followed = [
+            (reference, self._addresses_of(weight), self._addresses_of(weight.grad))
+            for reference in self._unused
+            if (weight := reference()) is not None and weight.grad is not None
+        ]
+
+    def review(self) -> None:
+        """A weight was stepped if it changed and its gradient was read. Averaging does one, and clipping the other."""
+        followed, self._followed = self._followed, []
+        stepped = [
+            reference
+            for reference, addresses, gradient in followed
+            if self._usage and self._usage.touched.intersection(gradient) and (weight := reference()) is not None
+            if self._usage.written.intersection(addresses) or self._addresses_of(weight) != addresses
+        ]
+        if stepped:
+            self._stepped_by_hand += stepped
+            self._seen.needless_graph, self._unused, self._largest_graph_bytes = None, [], 0
+
+    def examine(self, results: list[torch.Tensor], is_whole: bool) -> NeedlessGraph | None:
+        """The graph, if it is the largest so far."""
+
+        def find() -> tuple[NeedlessGraph, graphs.Weights] | None:
+            calls = list(self._steps.calls)
+            return graphs.needless_graph(results, self._trained_weights(), calls, self._addresses_of, is_whole)
+
+        known, found = self._seen.needless_graph, find()
+        if found and self._steps.find_optimizers():  # one that has not stepped yet may have those weights
+            found = find()
+        if not found or (known and found[0].bytes <= known.bytes):
+            return None
+        self._seen.needless_graph, self._unused = found
+        return self._seen.needless_graph
+
+    def name_holders(self, reach: Reach) -> None:
+        if (graph := self._seen.needless_graph) and not graph.holders:
+            links = {id(tensor): link for tensor, link in reach.tensors}
+            names = graphs.names_of(self._unused, links, self._trained_weights())
+            self._seen.needless_graph = dataclasses.replace(graph, holders=names)
+
+    def _trained_weights(self) -> dict[int, torch.Tensor]:
+        by_hand = {id(weight): weight for reference in self._stepped_by_hand if (weight := reference()) is not None}
+        return optimized_weights(self._steps.optimizers) | by_hand

@@ -1,0 +1,69 @@
+"""What a recorded job needs, and how near it came to the card's limit, from a replay of its requests."""
+
+import dataclasses
+import functools
+
+from oomdoc.engines.meter import Meter
+from oomdoc.findings import uncertainty
+from oomdoc.record.schema import Peak
+from oomdoc.trace.ledger import Block
+from oomdoc.trace.replay import Replay
+from oomdoc.watcher.attribution.history import History
+
+
+class Need:
+    def __init__(self, history: History, meter: Meter, usable_bytes: int, failed_at: int | None = None) -> None:
+        """`failed_at` is the request that ended the job, if one did."""
+        self._history, self._meter, self._usable_bytes, self._failed_at = history, meter, usable_bytes, failed_at
+
+    @functools.cached_property
+    def _replay(self) -> Replay:
+        history = self._history
+        return Replay.of(history.ledger, self._usable_bytes, _optional_workspaces(history), self._failed_at)
+
+    def added_to(self, peak: Peak) -> Peak:
+        """A job that was cut short has not shown its need."""
+        if peak.at_failure:
+            return peak
+        least_bytes = peak.reserved_bytes
+        if self._holds(peak):
+            least_bytes = self._replay.least_bytes(peak.reserved_bytes)
+        return dataclasses.replace(peak, needs_bytes=least_bytes + peak.device_bytes - peak.reserved_bytes)
+
+    def is_close_call(self, peak: Peak) -> bool:
+        usable_bytes = self._usable_bytes
+        if self._failed_at is not None:
+            return uncertainty.is_narrow_failure(self._replay, usable_bytes)
+        return not peak.at_failure and uncertainty.is_narrow_fit(
+            peak.allocated_bytes,
+            peak.reserved_bytes,
+            usable_bytes,
+            was_full=self._meter.was_full(),
+            fits_within=lambda less_bytes: self._holds(peak) and self._replay.fits(less_bytes),
+        )
+
+    def could_expand(self) -> bool:
+        """Whether the request that failed would have been met with expandable segments."""
+        if self._failed_at is None or self._replay.is_expandable:
+            return False
+        return dataclasses.replace(self._replay, is_expandable=True).fits(self._usable_bytes)
+
+    def _holds(self, peak: Peak) -> bool:
+        """A long script's history is only its last part, which the peak may have left."""
+        ledger = self._history.ledger
+        return self._history.first_event_after(0) >= 0 or (
+            ledger.allocated_at(ledger.peak()) >= 0.97 * peak.allocated_bytes
+        )
+
+
+def _optional_workspaces(history: History) -> set[Block]:
+    """Those of convolutions. Once operations are no longer logged, they are known by their size."""
+    brief = [block for block in history.ledger.allocations if block.died == block.born + 1]
+    sizes = {
+        block.requested_bytes
+        for block in brief
+        if (identity := history.identity(block)).category == "workspace"
+        and identity.call
+        and "conv" in identity.call.name
+    }
+    return {block for block in brief if block.requested_bytes in sizes}

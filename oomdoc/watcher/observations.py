@@ -1,0 +1,226 @@
+"""What a watcher has seen: plain data, from which diagnose/script/ draws the findings."""
+
+import copy
+import math
+from collections import deque
+from dataclasses import dataclass, field, replace
+
+from oomdoc.record.schema import LineUse
+from oomdoc.system.units import Shape, format_shape
+from oomdoc.watcher.evidence import Place, Request
+from oomdoc.watcher.steps.growth import Thinned
+
+
+@dataclass(frozen=True)
+class StepInput:
+    step: int
+    shape: Shape
+    elements: int
+    place: Place
+
+
+@dataclass
+class Loop:
+    """The steps that end at one place in the code."""
+
+    is_training: bool
+    steps: int = 0
+    resting: Thinned = field(default_factory=Thinned)
+    recent_inputs: deque[StepInput] = field(default_factory=lambda: deque(maxlen=512))
+    # The last inputs that set a new peak, each with that peak and the bytes at rest.
+    record_inputs: deque[tuple[StepInput, int, int]] = field(default_factory=lambda: deque(maxlen=4))
+    first_input: StepInput | None = None
+    largest_input: StepInput | None = None
+
+    def forget_peak_before(self, next_elements: int) -> None:
+        """An evaluation step is seen to end with the next input on the card, so a larger one spoils its figures."""
+        last = self.record_inputs[-1][0] if self.record_inputs else None
+        if last and last is self.recent_inputs[-1] and last.elements < next_elements:
+            self.record_inputs.pop()
+
+
+@dataclass
+class ForwardSite:
+    """The calls of a model with gradients on, from one place in the code."""
+
+    place: Place
+    in_eval_mode: bool
+    first_step: int
+    has_tracked_input: bool = False  # its input requires gradients, if only because another model made it
+    seeks_input_gradient: bool = False  # as an attack or a saliency map does
+    calls: int = 0
+    has_returned: bool = False
+    used_by_backward: bool = False
+    saved_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Holding:
+    """Tensors that one variable or attribute keeps."""
+
+    holder: str | None
+    bytes: int
+    blocks: int
+    place: Place  # the line that allocated most of them
+    old_bytes: int = 0  # the part that is from before the last step
+    oldest_step: int = 0
+    through_graph: bool = False  # most of the bytes are kept by the tensors' graphs
+    has_graph: bool = False
+    through_exception: bool = False
+    is_bounded: bool = False
+    in_library: bool = False
+    visible_bytes: int = 0  # of the tensors themselves, which as views may keep far more
+    stored_by: LineUse | None = None
+    function: str | None = None  # the library's that made them
+    is_read: bool = False  # the code does more with it than add to it
+
+
+@dataclass(frozen=True)
+class Cycle:
+    description: str | None
+    bytes: int
+    blocks: int
+    place: Place
+    is_through_ctx: bool = False
+    holds_model: bool = False
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    shape: Shape
+    is_computed: bool = False
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A tensor that is larger than it was in most of the earlier steps."""
+
+    variable: Variable
+    usual_shape: Shape
+    stands_out: bool
+
+    @property
+    def ratio(self) -> float:
+        return self.variable.elements / max(1, math.prod(self.usual_shape))
+
+    def __str__(self) -> str:
+        now, usual = format_shape(self.variable.shape), format_shape(self.usual_shape)
+        return f"`{self.variable.name}` was {now}, where {usual} is usual"
+
+
+@dataclass
+class CaughtError:
+    """The out-of-memory errors of one line. All but the counts describe the first."""
+
+    first_step: int
+    bytes: int
+    function: str | None
+    differences: list[Difference]
+    count: int = 0
+    last_step: int = 0
+
+
+@dataclass(frozen=True)
+class NeedlessGraph:
+    activation_bytes: int
+    gradient_bytes: int
+    place: Place
+    holders: tuple[str, ...] = ()  # of the weights that no optimizer has
+
+    @property
+    def bytes(self) -> int:
+        return self.activation_bytes + self.gradient_bytes
+
+
+@dataclass(frozen=True)
+class SpareModel:
+    holder: str | None  # None for a copy that was being made
+    bytes: int
+    place: Place
+    original: str | None = None  # None for an earlier model
+    is_loaded: bool = False  # by torch.load
+
+
+@dataclass(frozen=True)
+class StaleResult:
+    holders: tuple[str, ...]
+    bytes: int
+    place: Place  # where the first is assigned
+
+
+@dataclass
+class Observations:
+    steps: int = 0
+    training_steps: int = 0
+    saw_validation: bool = False
+    is_validating: bool = False
+    last_resting_bytes: int = 0
+    over_steps: Thinned = field(default_factory=lambda: Thinned(256))  # at rest, and when backward starts
+    loops: dict[object, Loop] = field(default_factory=dict)
+    forward_sites: dict[object, ForwardSite] = field(default_factory=dict)
+    open_input: tuple[Loop | None, StepInput] | None = None  # of the step that has not ended
+    holdings: list[list[Holding]] = field(default_factory=list)  # one list for each look at who holds what
+    idle: list[Holding] = field(default_factory=list)
+    cycle: Cycle | None = None
+    collections: int = 0  # runs of the garbage collector that freed GPU memory
+    most_collected_bytes: int = 0
+    broadcast: Request | None = None
+    earlier_peak_bytes: int = 0  # of the steps that have ended
+    usual_variables: dict[tuple[str, str], deque[Variable]] = field(default_factory=dict)
+    caught: dict[Place, CaughtError] = field(default_factory=dict)
+    backward_options: dict[str, Place] = field(default_factory=dict)  # where create_graph and retain_graph were set
+    needless_graph: NeedlessGraph | None = None
+    # Known only after a failure:
+    differences: list[Difference] = field(default_factory=list)
+    spare_models: list[SpareModel] = field(default_factory=list)
+    stale_result: StaleResult | None = None
+    collectable_bytes: int | None = None
+    garbage_place: Place = (None, None)
+    never_trains: bool = False
+
+    def forget_failure(self) -> None:
+        self.differences, self.spare_models, self.never_trains = [], [], False
+        self.stale_result = self.collectable_bytes = None
+
+    def bookmark(self) -> "Observations":
+        """A copy for `since`."""
+        tables = {
+            name: {key: copy.copy(each) for key, each in getattr(self, name).items()}
+            for name in ("loops", "forward_sites", "caught")
+        }
+        return replace(self, **tables)  # type: ignore[arg-type]
+
+    def since(self, earlier: "Observations") -> "Observations":
+        """What a watcher that had started at the bookmark would have seen, as nearly as can be told."""
+        loops = {key: _loop_since(loop, earlier.loops.get(key)) for key, loop in self.loops.items()}
+        loops = {key: loop for key, loop in loops.items() if loop.steps}
+        training_steps = self.training_steps - earlier.training_steps
+        evaluation_steps = sum(loop.steps for loop in loops.values() if not loop.is_training)
+        counts = {place: each.count for place, each in earlier.caught.items()}
+        changed = {
+            name: None if getattr(self, name) is getattr(earlier, name) else getattr(self, name)
+            for name in ("cycle", "broadcast", "needless_graph")
+        }
+        return replace(
+            self,
+            steps=training_steps or evaluation_steps,
+            training_steps=training_steps,
+            saw_validation=bool(training_steps and evaluation_steps),
+            is_validating=self.is_validating and training_steps > 0,
+            over_steps=self.over_steps.after(sum(loop.steps for loop in earlier.loops.values())),
+            loops=loops,
+            forward_sites={key: x for key, x in self.forward_sites.items() if x != earlier.forward_sites.get(key)},
+            caught={place: replace(x, count=x.count - counts.get(place, 0)) for place, x in self.caught.items()},
+            **changed,  # type: ignore[arg-type]
+        )
+
+
+def _loop_since(loop: Loop, earlier: Loop | None) -> Loop:
+    return (
+        replace(loop, steps=loop.steps - earlier.steps, resting=loop.resting.after(earlier.steps)) if earlier else loop
+    )

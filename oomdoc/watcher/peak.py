@@ -1,0 +1,62 @@
+"""The highest allocated peak of a run or of a stretch of it, kept from leaving the history unexplained."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from oomdoc.record.schema import Holder
+from oomdoc.watcher.attribution.breakdown import breakdown
+from oomdoc.watcher.attribution.history import History
+from oomdoc.watcher.evidence import Breakdown
+
+FindHolders = Callable[[int], tuple[Holder, ...]]  # of the blocks that were alive at a moment
+
+
+@dataclass
+class Summit:
+    first_clock: int = 0
+    bytes: int = 0
+    reserved_bytes: int = 0
+    clock: int = 0  # at the end of its step
+    step: int = 0
+    parts: Breakdown | None = None  # of this peak, or of one within 1% of it
+    holders: tuple[Holder, ...] = ()
+
+    @property
+    def is_captured(self) -> bool:
+        return bool(self.parts and self.bytes <= 1.01 * self.parts.peak.allocated_bytes)
+
+    def note(self, allocated_bytes: int, reserved_bytes: int, clock: int, step: int) -> bool:
+        """Whether this is a new peak."""
+        self.reserved_bytes = max(self.reserved_bytes, reserved_bytes)
+        if is_higher := allocated_bytes > self.bytes:
+            self.bytes, self.clock, self.step = allocated_bytes, clock, step
+        return is_higher
+
+    def capture(self, history: History, find_holders: FindHolders | None, always: bool = False) -> None:
+        ledger = history.ledger
+        moment = ledger.peak(max(-1, history.first_event_after(self.first_clock) - 1))
+        captured_bytes = self.parts.peak.allocated_bytes if self.parts else -1
+        is_in_ring = history.first_event_after(self.clock) >= 0
+        if (
+            (is_in_ring or always)
+            and self.bytes > captured_bytes
+            and ledger.allocated_at(moment) > 0.99 * captured_bytes
+        ):
+            earlier_step = self.parts.peak.step if self.parts else None
+            self.parts = breakdown(history, moment, self.bytes)
+            holders = find_holders(moment) if find_holders else ()
+            if _named_bytes(holders) >= _named_bytes(self.holders) / 2:
+                self.holders = holders
+            else:  # the function that had the variables has returned
+                self.holders = tuple(dataclasses.replace(each, step=each.step or earlier_step) for each in self.holders)
+
+    def breakdown(self, context_bytes: int) -> Breakdown:
+        assert self.parts
+        parts = self.parts.grown_to(self.bytes)
+        parts = dataclasses.replace(parts, peak=dataclasses.replace(parts.peak, step=self.step or None))
+        return parts.with_overheads(self.reserved_bytes, context_bytes)
+
+
+def _named_bytes(holders: tuple[Holder, ...]) -> int:
+    return sum(each.bytes for each in holders if each.variable)

@@ -1,1 +1,0 @@
-"""`run` and `watch`: follow a script that knows nothing of oomdoc."""
