@@ -14,7 +14,7 @@ from pathlib import Path
 from oomdoc.engines.virtual import build
 from oomdoc.messages.reading import read_failure
 from oomdoc.record.options import Options
-from oomdoc.search.devices import Bench
+from oomdoc.search.devices import Devices
 from oomdoc.system.errors import MeasureError
 from oomdoc.system.units import GIB, MIB
 from oomdoc.trials.outcome import Outcome
@@ -89,13 +89,13 @@ def card() -> Result:
 def compare(options: Options, precisions: tuple[str | None, ...] = ("fp32", "amp-fp16")) -> Result:
     """One job on the card and on its twin."""
     options, rows = dataclasses.replace(options, engine="cuda"), {}
-    with Bench(options, Listener(), Model()) as bench:
-        bench.start()
-        if not bench.simulator:
-            raise MeasureError(f"There is no twin to compare with. {' '.join(bench.notes)}")
+    with Devices(options, Listener(), Model()) as devices:
+        devices.start()
+        if not devices.simulator:
+            raise MeasureError(f"There is no twin to compare with. {' '.join(devices.notes)}")
         for precision in precisions:
             asked = dataclasses.replace(options, precision=precision)
-            rows[precision or "own"] = bench.judge.run(asked), bench.simulator.run(asked)
+            rows[precision or "own"] = devices.verdict_runner.run(asked), devices.simulator.run(asked)
     return Result(
         all(
             real.fits and abs(twin.allocated_bytes / real.allocated_bytes - 1) <= TOLERANCE

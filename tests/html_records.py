@@ -31,9 +31,9 @@ PROBE = r.Record(
         r.TrialPoint(64, (224, 224), "fits", 5 * GIB),
     )),
     findings=(r.Finding("large_layer", "One layer is large.", "model.py", 12, cure="Shrink it.", caution=True),),
-    fixes=(r.Fix("amp", ("--precision", "amp-fp16"), 4 * GIB, 99, "mixed precision", fits=True, recommended=True,
+    fixes=(r.TriedFix("amp", ("--precision", "amp-fp16"), 4 * GIB, 99, "mixed precision", fits=True, recommended=True,
                  price="different numerics", code='with torch.autocast("cuda"):\n    ...', engine="virtual"),
-           r.Fix("segments", ("--expandable-segments",), 7 * GIB, code="setting = True")),
+           r.TriedFix("segments", ("--expandable-segments",), 7 * GIB, code="setting = True")),
     failure=r.Failure(GIB, 6 * GIB, 0, 5 * GIB, 6 * GIB, "CUDA out of memory.", "model.py", 12),
     notes=("A note.",),
     timeline=r.Timeline(
@@ -51,7 +51,7 @@ FIT = replace(
                                                r.FrontierPoint((512, 512), 16),
                                                r.FrontierPoint((999, 999), 0, "model"))),
     coverage=r.Coverage(("3 training steps",), ("validation",)), growing_lines=PROBE.lines[:1],
-    fixes=(r.Fix("accumulate", (), 4 * GIB, fits=True, arguments=("--bs", "32", "--accum", "2")),),
+    fixes=(r.TriedFix("accumulate", (), 4 * GIB, fits=True, arguments=("--bs", "32", "--accum", "2")),),
 )  # fmt: skip
 
 RUN = r.Record(

@@ -1,1 +1,1 @@
-"""The ways to use less memory, one file each. A new file with a `Technique` in it is found by itself."""
+"""The ways to use less memory, one file each. A new file with a `Fix` in it is found by itself."""

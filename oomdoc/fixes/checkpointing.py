@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from oomdoc.fixes.code import once
-from oomdoc.fixes.fix import Patient, Remedy, Saves, Technique
+from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
 from oomdoc.jobs.command.plan import ScriptOptions
 from oomdoc.jobs.plan import Plan
 from oomdoc.system.errors import UsageError
@@ -43,7 +43,7 @@ def forward(x):
 layers.forward = forward"""
 
 
-class Checkpointing(Technique):
+class Checkpointing(Fix):
     option = "checkpoint"
     intrusiveness = 40
     saves = Saves.ACTIVATIONS
@@ -51,8 +51,8 @@ class Checkpointing(Technique):
     works_from_outside = True
     switch_names = r"(use_|enable_)?(grad(ient)?|act(ivation)?)_(checkpoint(ing)?|ckpt)|use_checkpoint(ing)?"
 
-    def doses(self, patient: Patient) -> Sequence[Remedy]:
-        options, plan = patient.options, patient.plan
+    def variants(self, context: FixContext) -> Sequence[Edit]:
+        options, plan = context.options, context.plan
         if options.inference or self.is_on(options) or plan.uses_checkpointing or not plan.blocks:
             return ()
         (choice,) = plan.blocks
@@ -63,7 +63,7 @@ class Checkpointing(Technique):
             lines.append("model.config.get_text_config().use_cache = False")
         code = once(*lines)
         price = "slower; BatchNorm updates twice" if plan.has_batch_norm else "slower"
-        return [Remedy("checkpointing", "checkpointing", {self.option: plan.blocks}, price, code)]
+        return [Edit("checkpointing", "checkpointing", {self.option: plan.blocks}, price, code)]
 
     def before_placing(self, setup: "Setup") -> None:
         choices = setup.options.checkpoint

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from oomdoc.fixes.chunked_loss_code import chunk_loss
 from oomdoc.fixes.code import once
-from oomdoc.fixes.fix import Patient, Remedy, Saves, Technique
+from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
 from oomdoc.jobs.command.plan import ScriptOptions
 from oomdoc.jobs.plan import Plan
 from oomdoc.system.errors import UsageError
@@ -17,18 +17,18 @@ if TYPE_CHECKING:
     from oomdoc.jobs.model.placing import Setup
 
 
-class ChunkedLoss(Technique):
+class ChunkedLoss(Fix):
     option = "chunked_loss"
     intrusiveness = 22
     saves = Saves.ACTIVATIONS
     may_backfire = True  # some models cannot take it
     works_from_outside = True
 
-    def doses(self, patient: Patient) -> Sequence[Remedy]:
-        if patient.options.inference or self.is_on(patient.options) or not patient.plan.predicts_next_token:
+    def variants(self, context: FixContext) -> Sequence[Edit]:
+        if context.options.inference or self.is_on(context.options) or not context.plan.predicts_next_token:
             return ()
         code = once(inspect.getsource(chunk_loss), "chunk_loss(model)")
-        return [Remedy("chunked_loss", "a chunked loss", {self.option: True}, "a little slower", code)]
+        return [Edit("chunked_loss", "a chunked loss", {self.option: True}, "a little slower", code)]
 
     def before_placing(self, setup: "Setup") -> None:
         if not setup.plan.predicts_next_token:

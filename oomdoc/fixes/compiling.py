@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-from oomdoc.fixes.fix import Technique
+from oomdoc.fixes.fix import Fix
 
 if TYPE_CHECKING:
     from oomdoc.jobs.model.placing import Setup
 
 
-class Compiling(Technique):
+class Compiling(Fix):
     option = "compile"
     intrusiveness = 80
 

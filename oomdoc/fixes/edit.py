@@ -10,8 +10,8 @@ from oomdoc.record.options import Options, as_flags
 
 
 @dataclass(frozen=True)
-class Remedy:
-    """One dose of a technique, or several together."""
+class Edit:
+    """One variant of a technique, or several together."""
 
     name: str
     title: str

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from oomdoc.fixes.code import Stage, once
-from oomdoc.fixes.fix import Patient, Remedy, Saves, Technique
-from oomdoc.fixes.switching import Wishes
+from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
+from oomdoc.fixes.switching import SettingValues
 from oomdoc.jobs.command.plan import ScriptOptions
 from oomdoc.jobs.plan import Plan
 from oomdoc.record.options import Options
@@ -19,7 +19,7 @@ _KINDS = {
 }
 
 
-class EightBitOptimizer(Technique):
+class EightBitOptimizer(Fix):
     option = "optimizer"
     intrusiveness = 55
     saves = Saves.STATE
@@ -30,12 +30,12 @@ class EightBitOptimizer(Technique):
     def is_on(self, options: Options) -> bool:
         return (options.optimizer or "").lower() in _KINDS
 
-    def doses(self, patient: Patient) -> Sequence[Remedy]:
-        in_use = (patient.outcome.optimizer or "").removesuffix(", fused")
-        if not patient.has_large_state or patient.options.fsdp or in_use not in ("Adam", "AdamW", "AdamW8bit"):
+    def variants(self, context: FixContext) -> Sequence[Edit]:
+        in_use = (context.outcome.optimizer or "").removesuffix(", fused")
+        if not context.has_large_state or context.options.fsdp or in_use not in ("Adam", "AdamW", "AdamW8bit"):
             return ()
         return [
-            Remedy(
+            Edit(
                 name="8bit_optimizer",
                 title=title,
                 changes={self.option: flag},
@@ -50,8 +50,8 @@ class EightBitOptimizer(Technique):
             if class_name != in_use
         ]
 
-    def wishes(self, dose: Remedy) -> Wishes:
-        return {self.switch_names: [dose.changes[self.option].replace("-", "_")]}
+    def setting_values(self, variant: Edit) -> SettingValues:
+        return {self.switch_names: [variant.changes[self.option].replace("-", "_")]}
 
     def on_script(self, script: "LiveScript", options: ScriptOptions, plan: Plan) -> None:
         from oomdoc.jobs.model.optimizers import make_optimizer

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from oomdoc.fixes.edit import Remedy
-from oomdoc.fixes.switching import Wishes, by_switches, own_switch, placed
+from oomdoc.fixes.edit import Edit
+from oomdoc.fixes.switching import SettingValues, by_switches, own_switch, placed
 from oomdoc.jobs.command.plan import ScriptOptions
 from oomdoc.jobs.plan import Plan
 from oomdoc.record.cards import Card
@@ -32,7 +32,7 @@ class Saves(enum.Flag):
 
 
 @dataclass(frozen=True)
-class Patient:
+class FixContext:
     options: Options
     plan: Plan
     card: Card
@@ -62,7 +62,7 @@ class Patient:
         }
 
 
-class Technique:
+class Fix:
     option: str  # the field of Options, and so the flag, that turns it on
     intrusiveness: int  # the milder are prescribed first, and take effect first
     saves: Saves = Saves(0)
@@ -83,29 +83,29 @@ class Technique:
         """The options of other techniques, without which it cannot be used on this job."""
         return ()
 
-    def doses(self, patient: Patient) -> Sequence[Remedy]:
+    def variants(self, context: FixContext) -> Sequence[Edit]:
         """Mildest first; none where it does not apply, or is in use already."""
         return ()
 
-    def intrusiveness_for(self, patient: Patient) -> int:
+    def intrusiveness_for(self, context: FixContext) -> int:
         return self.intrusiveness
 
-    def wishes(self, dose: Remedy) -> Wishes:
+    def setting_values(self, variant: Edit) -> SettingValues:
         """How a script's own switch would have to be set."""
         return {self.switch_names: [True]} if self.switch_names else {}
 
-    def for_script(self, dose: Remedy, patient: Patient) -> Remedy | None:
-        script = patient.plan.script
+    def for_script(self, variant: Edit, context: FixContext) -> Edit | None:
+        script = context.plan.script
         assert script
-        if setting := own_switch(script, self.wishes(dose)):
-            return by_switches(dose, [setting], {"turned": (setting,)})
-        return placed(dose, script) if self.works_from_outside else None
+        if setting := own_switch(script, self.setting_values(variant)):
+            return by_switches(variant, [setting], {"turned": (setting,)})
+        return placed(variant, script) if self.works_from_outside else None
 
-    def offers(self, patient: Patient) -> Sequence[Remedy]:
-        """Its doses, in a script's own terms if the patient is one."""
-        if not patient.plan.script:
-            return self.doses(patient)
-        return [adapted for dose in self.doses(patient) if (adapted := self.for_script(dose, patient))]
+    def offers(self, context: FixContext) -> Sequence[Edit]:
+        """Its variants, in a script's own terms if the context is one."""
+        if not context.plan.script:
+            return self.variants(context)
+        return [adapted for variant in self.variants(context) if (adapted := self.for_script(variant, context))]
 
     # Its effect on a trial, where it is on
 

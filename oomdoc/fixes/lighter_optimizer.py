@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from oomdoc.fixes.code import Stage, once
-from oomdoc.fixes.fix import Patient, Remedy, Saves, Technique
-from oomdoc.fixes.switching import Wishes
+from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
+from oomdoc.fixes.switching import SettingValues
 from oomdoc.jobs.command.plan import ScriptOptions
 from oomdoc.jobs.plan import Plan
 from oomdoc.record.options import Options
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from oomdoc.jobs.command.live import LiveScript
 
 
-class LighterOptimizer(Technique):
+class LighterOptimizer(Fix):
     option = "optimizer"
     intrusiveness = 60
     saves = Saves.STATE
@@ -25,20 +25,18 @@ class LighterOptimizer(Technique):
     def is_on(self, options: Options) -> bool:
         return (options.optimizer or "").lower() in ("adafactor", "sgd")
 
-    def doses(self, patient: Patient) -> Sequence[Remedy]:
-        if patient.outcome.optimizer in (None, "SGD", "Adafactor"):
+    def variants(self, context: FixContext) -> Sequence[Edit]:
+        if context.outcome.optimizer in (None, "SGD", "Adafactor"):
             return ()
-        version = tuple(int(part) for part in patient.outcome.torch_version.split(".")[:2])
+        version = tuple(int(part) for part in context.outcome.torch_version.split(".")[:2])
         name, settings = ("Adafactor", "") if version >= (2, 5) else ("SGD", ", lr=0.01")
         code = once(f"optimizer = torch.optim.{name}(model.parameters(){settings})", stage=Stage.OPTIMIZER)
         return [
-            Remedy(
-                "lighter_optimizer", f"the {name} optimizer", {self.option: name.lower()}, "trains differently", code
-            )
+            Edit("lighter_optimizer", f"the {name} optimizer", {self.option: name.lower()}, "trains differently", code)
         ]
 
-    def wishes(self, dose: Remedy) -> Wishes:
-        return {self.switch_names: [dose.changes[self.option]]}
+    def setting_values(self, variant: Edit) -> SettingValues:
+        return {self.switch_names: [variant.changes[self.option]]}
 
     def on_script(self, script: "LiveScript", options: ScriptOptions, plan: Plan) -> None:
         from oomdoc.jobs.model.optimizers import make_optimizer

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from oomdoc.fixes.code import Stage, once
-from oomdoc.fixes.fix import Patient, Remedy, Saves, Technique
+from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
 from oomdoc.jobs.command.plan import ScriptOptions
 from oomdoc.jobs.plan import Plan
 from oomdoc.system.errors import UsageError
@@ -20,7 +20,7 @@ USUAL_RANK = 16
 _EVERY_LAYER = "all-linear"
 
 
-class Lora(Technique):
+class Lora(Fix):
     option = "lora"
     intrusiveness = 70
     saves = Saves.STATE
@@ -28,9 +28,9 @@ class Lora(Technique):
     freezes_weights = True
     works_from_outside = True
 
-    def doses(self, patient: Patient) -> Sequence[Remedy]:
-        options = patient.options
-        if options.inference or self.is_on(options) or not patient.plan.pretrained or not patient.has_large_state:
+    def variants(self, context: FixContext) -> Sequence[Edit]:
+        options = context.options
+        if options.inference or self.is_on(options) or not context.plan.pretrained or not context.has_large_state:
             return ()
         if isinstance(options, ScriptOptions) and options.has_adapters:
             return ()
@@ -39,7 +39,7 @@ class Lora(Technique):
             f'model = get_peft_model(model, LoraConfig(r={USUAL_RANK}, target_modules="{_EVERY_LAYER}"))',
             stage=Stage.ADAPTERS,
         )
-        return [Remedy("lora", "LoRA", {self.option: USUAL_RANK}, "trains only adapters", code)]
+        return [Edit("lora", "LoRA", {self.option: USUAL_RANK}, "trains only adapters", code)]
 
     def before_placing(self, setup: "Setup") -> None:
         if setup.options.fsdp:  # which shards the model as it places it, and wants one dtype

@@ -4,26 +4,26 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from oomdoc.fixes.code import Stage, once
-from oomdoc.fixes.fix import Patient, Remedy, Saves, Technique
+from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
 
 if TYPE_CHECKING:
     import torch
 
 
-class NoForeach(Technique):
+class NoForeach(Fix):
     option = "foreach"
     intrusiveness = 20
     saves = Saves.STATE
     is_portable = True
     works_from_outside = True
 
-    def doses(self, patient: Patient) -> Sequence[Remedy]:
-        if not patient.outcome.optimizer_uses_foreach:
+    def variants(self, context: FixContext) -> Sequence[Edit]:
+        if not context.outcome.optimizer_uses_foreach:
             return ()
         code = once(
             "for group in optimizer.param_groups:", '    group["foreach"] = False', stage=Stage.OPTIMIZER_SETTINGS
         )
-        return [Remedy("no_foreach", "no foreach spike", {self.option: False}, "a slower optimizer step", code)]
+        return [Edit("no_foreach", "no foreach spike", {self.option: False}, "a slower optimizer step", code)]
 
     def on_optimizer(self, optimizer: "torch.optim.Optimizer") -> None:
         for group in optimizer.param_groups:

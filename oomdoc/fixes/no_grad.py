@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from oomdoc.fixes.code import once
-from oomdoc.fixes.fix import Patient, Remedy, Saves, Technique
+from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
 from oomdoc.jobs.command.plan import ScriptOptions
 from oomdoc.jobs.plan import Plan
 from oomdoc.record.options import Options
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from oomdoc.jobs.command.live import LiveScript
 
 
-class NoGrad(Technique):
+class NoGrad(Fix):
     option = "no_grad_at"
     intrusiveness = 1
     saves = Saves.ACTIVATIONS
@@ -23,14 +23,14 @@ class NoGrad(Technique):
     def is_on(self, options: Options) -> bool:
         return isinstance(options, ScriptOptions) and bool(options.no_grad_at)
 
-    def doses(self, patient: Patient) -> Sequence[Remedy]:
-        record = patient.outcome.visit and patient.outcome.visit.record
+    def variants(self, context: FixContext) -> Sequence[Edit]:
+        record = context.outcome.visit and context.outcome.visit.record
         found = next((each for each in record.findings if each.kind == "grad_in_eval"), None) if record else None
         if not found or not found.file:
             return ()
         place = f"{found.file}:{found.line}"
         code = once(f"# around {place}", "with torch.no_grad():", "    ...")
-        return [Remedy("no_grad", f"no_grad around {place}", {self.option: ((found.file, found.line),)}, "free", code)]
+        return [Edit("no_grad", f"no_grad around {place}", {self.option: ((found.file, found.line),)}, "free", code)]
 
     def on_script(self, script: "LiveScript", options: ScriptOptions, plan: Plan) -> None:
         import torch

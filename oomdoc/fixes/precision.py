@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from oomdoc.fixes.code import Code, once
-from oomdoc.fixes.fix import DTYPES, Patient, Remedy, Saves, Technique
-from oomdoc.fixes.switching import Wishes
+from oomdoc.fixes.fix import DTYPES, Edit, Fix, FixContext, Saves
+from oomdoc.fixes.switching import SettingValues
 from oomdoc.jobs.command.plan import ScriptOptions
 from oomdoc.jobs.plan import Plan
 
@@ -19,7 +19,7 @@ _ON_OR_OFF, _BY_NAME = "(use_|enable_)?(amp|autocast|mixed_precision)", "(mixed_
 _FIRST_WITH_BF16 = 80  # a compute capability
 
 
-class Precision(Technique):
+class Precision(Fix):
     option = "precision"
     intrusiveness = 30
     saves = Saves.ACTIVATIONS | Saves.STATE
@@ -28,9 +28,9 @@ class Precision(Technique):
     works_from_outside = True
     switch_names = f"bf16|fp16|{_ON_OR_OFF}|{_BY_NAME}"
 
-    def doses(self, patient: Patient) -> Sequence[Remedy]:
-        options, plan = patient.options, patient.plan
-        short = "bf16" if patient.card.compute_capability >= _FIRST_WITH_BF16 else "fp16"
+    def variants(self, context: FixContext) -> Sequence[Edit]:
+        options, plan = context.options, context.plan
+        short = "bf16" if context.card.compute_capability >= _FIRST_WITH_BF16 else "fp16"
         in_use = options.precision or plan.precision
         lacks_kernels = (in_use, short) == ("bf16", "fp16") and options.inference
         if (in_use != "fp32" and not lacks_kernels) or plan.uses_autocast:
@@ -39,9 +39,9 @@ class Precision(Technique):
         if options.inference or (options.lora and plan.pretrained and short == "bf16"):  # no weight to keep exact
             code = once(f"model.to({dtype})  # and the inputs too")
             if plan.pretrained:
-                code = Code(loading={**patient.loading, "cast_to": DTYPES[short]})
+                code = Code(loading={**context.loading, "cast_to": DTYPES[short]})
             title = "fp16, which this card has" if lacks_kernels else "half precision"
-            return [Remedy("half_precision", title, {self.option: short}, price, code)]
+            return [Edit("half_precision", title, {self.option: short}, price, code)]
         loop: dict[str, Any] = {"forward_context": f'torch.autocast("cuda", {dtype})', "preamble": []}
         if options.fsdp:
             loop["preamble"].append(
@@ -50,7 +50,7 @@ class Precision(Technique):
         if short == "fp16":
             loop["preamble"].append("scaler = torch.amp.GradScaler()  # once")
             loop["scaler"] = "scaler"
-        return [Remedy("mixed_precision", "mixed precision", {self.option: f"amp-{short}"}, price, Code(loop=loop))]
+        return [Edit("mixed_precision", "mixed precision", {self.option: f"amp-{short}"}, price, Code(loop=loop))]
 
     def before_placing(self, setup: "Setup") -> None:
         import torch
@@ -61,8 +61,8 @@ class Precision(Technique):
         if is_mixed and setup.options.lora:  # frozen weights need no fp32 copy, and the adapters have their own
             setup.dtype = None if setup.plan.precision == "fp32" else dtype
 
-    def wishes(self, dose: Remedy) -> Wishes:
-        short = dose.changes[self.option].removeprefix("amp-")
+    def setting_values(self, variant: Edit) -> SettingValues:
+        short = variant.changes[self.option].removeprefix("amp-")
         names = ["bf16-mixed", "bf16", "bfloat16"] if short == "bf16" else []
         return {short: [True], _BY_NAME: [*names, "16-mixed", "fp16", "float16", "amp"], f"{_ON_OR_OFF}|fp16": [True]}
 

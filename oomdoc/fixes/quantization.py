@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from oomdoc.fixes.code import Code
-from oomdoc.fixes.fix import DTYPES, Patient, Remedy, Saves, Technique
+from oomdoc.fixes.fix import DTYPES, Edit, Fix, FixContext, Saves
 from oomdoc.jobs.command.plan import ScriptOptions
 from oomdoc.jobs.plan import Plan
 from oomdoc.record.options import UNQUANTIZED, Options
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from oomdoc.jobs.command.live import LiveScript
 
 
-class Quantizing(Technique):
+class Quantizing(Fix):
     option = "quantize"
     intrusiveness = 75
     saves = Saves.STATE
@@ -32,19 +32,19 @@ class Quantizing(Technique):
         has_adapters = isinstance(options, ScriptOptions) and options.has_adapters
         return () if options.inference or options.lora or has_adapters else ("lora",)
 
-    def doses(self, patient: Patient) -> Sequence[Remedy]:
-        options, plan = patient.options, patient.plan
+    def variants(self, context: FixContext) -> Sequence[Edit]:
+        options, plan = context.options, context.plan
         is_saved_quantized = plan.quantization and not options.quantize
-        if not plan.pretrained or not patient.has_large_state or is_saved_quantized or options.quantize == "nf4":
+        if not plan.pretrained or not context.has_large_state or is_saved_quantized or options.quantize == "nf4":
             return ()
         names = ("int8", "nf4") if options.inference and options.quantize != "int8" else ("nf4",)
         return [
-            Remedy(
+            Edit(
                 name="quantization",
                 title=f"{8 if name == 'int8' else 4}-bit weights",
                 changes={self.option: name},
                 price="less accurate",
-                code=Code(loading={**patient.loading, "quantization": name}),
+                code=Code(loading={**context.loading, "quantization": name}),
             )
             for name in names
         ]

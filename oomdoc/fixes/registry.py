@@ -7,27 +7,27 @@ import pkgutil
 
 from oomdoc import fixes
 from oomdoc.engines.choose import Choice
-from oomdoc.fixes.fix import Technique
+from oomdoc.fixes.fix import Fix
 from oomdoc.record.options import DECLARATIONS, Options
 from oomdoc.system.errors import UsageError
 
 
 @functools.cache
-def every_technique() -> tuple[Technique, ...]:
+def every_fix() -> tuple[Fix, ...]:
     for module in pkgutil.iter_modules(fixes.__path__):
         importlib.import_module(f"{fixes.__name__}.{module.name}")
-    return tuple(sorted((kind() for kind in Technique.__subclasses__()), key=lambda each: each.intrusiveness))
+    return tuple(sorted((kind() for kind in Fix.__subclasses__()), key=lambda each: each.intrusiveness))
 
 
-def in_use(options: Options) -> list[Technique]:
-    return [each for each in every_technique() if each.is_on(options)]
+def in_use(options: Options) -> list[Fix]:
+    return [each for each in every_fix() if each.is_on(options)]
 
 
-def conflict_of(technique: Technique, options: Options) -> str | None:
+def conflict_of(technique: Fix, options: Options) -> str | None:
     return next(filter(options.is_given, technique.conflicts), None)
 
 
-def missing_library(technique: Technique) -> str | None:
+def missing_library(technique: Fix) -> str | None:
     return technique.library if technique.library and not importlib.util.find_spec(technique.library) else None
 
 

@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from oomdoc.fixes.fix import Technique
+from oomdoc.fixes.fix import Fix
 from oomdoc.system.errors import UsageError
 
 if TYPE_CHECKING:
     from oomdoc.jobs.model.placing import Setup
 
 
-class Replication(Technique):
+class Replication(Fix):
     option = "ddp"
     intrusiveness = 90
 

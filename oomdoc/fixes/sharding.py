@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from oomdoc.fixes.code import Code, Stage, once
-from oomdoc.fixes.fix import DTYPES, Patient, Remedy, Saves, Technique
+from oomdoc.fixes.fix import DTYPES, Edit, Fix, FixContext, Saves
 from oomdoc.record.cards import NCCL_BYTES
 from oomdoc.record.options import UNQUANTIZED
 from oomdoc.system.errors import UsageError
@@ -21,26 +21,26 @@ if TYPE_CHECKING:
 _CARD_COUNTS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
-class Sharding(Technique):
+class Sharding(Fix):
     option = "fsdp"
     intrusiveness = 100
     saves = Saves.STATE
     conflicts = ("ddp", "generate")
     takes_more_cards = True
 
-    def doses(self, patient: Patient) -> Sequence[Remedy]:
+    def variants(self, context: FixContext) -> Sequence[Edit]:
         """Each count of cards on which a share of the state would fit."""
-        if (patient.options.quantize or patient.plan.quantization) not in (None, UNQUANTIZED):
+        if (context.options.quantize or context.plan.quantization) not in (None, UNQUANTIZED):
             return ()
-        ranks, room_bytes = patient.options.fsdp or 1, patient.card.usable_bytes - NCCL_BYTES
-        whole_bytes = patient.outcome.lasting_bytes * ranks
+        ranks, room_bytes = context.options.fsdp or 1, context.card.usable_bytes - NCCL_BYTES
+        whole_bytes = context.outcome.lasting_bytes * ranks
         return [
-            Remedy(
+            Edit(
                 "fsdp",
                 f"FSDP on {cards} cards",
                 {self.option: cards},
                 "each card takes this batch",
-                _code(patient, cards),
+                _code(context, cards),
             )
             for cards in _CARD_COUNTS
             if cards > ranks and whole_bytes / cards < room_bytes
@@ -70,21 +70,21 @@ class Sharding(Technique):
                 unit.register_forward_pre_hook(functools.partial(_watch_whole_gradients, setup.recorder))
 
 
-def _code(patient: Patient, cards: int) -> Code:
+def _code(context: FixContext, cards: int) -> Code:
     lines = [
         f"# torchrun --nproc-per-node {cards} train.py, with the model still on the CPU",
         "from torch.distributed.fsdp import fully_shard",
         'torch.distributed.init_process_group("nccl")',
         'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
     ]
-    is_mixed, _, short = (patient.options.precision or "").rpartition("-")
+    is_mixed, _, short = (context.options.precision or "").rpartition("-")
     policy = ", mp_policy=policy" if is_mixed else ""
     if is_mixed:
         lines.append(f"policy = torch.distributed.fsdp.MixedPrecisionPolicy(torch.{DTYPES[short]}, torch.float32)")
-    if patient.plan.shards:
+    if context.plan.shards:
         lines += [
             "for block in reversed(list(model.modules())[1:]):",
-            f"    if type(block).__name__ in {patient.plan.shards}:",
+            f"    if type(block).__name__ in {context.plan.shards}:",
             f"        fully_shard(block{policy})",
         ]
     return once(*lines, f"fully_shard(model{policy})  # then make the optimizer", stage=Stage.SHARDING)

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 
 from oomdoc.fixes.code import once
-from oomdoc.fixes.fix import Patient, Remedy, Saves, Technique
+from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
 
 
-class StaticCache(Technique):
+class StaticCache(Fix):
     option = "static_cache"
     intrusiveness = 15
     saves = Saves.ACTIVATIONS
     may_backfire = True  # attention then takes a mask
 
-    def doses(self, patient: Patient) -> Sequence[Remedy]:
-        if not patient.options.generate or self.is_on(patient.options):
+    def variants(self, context: FixContext) -> Sequence[Edit]:
+        if not context.options.generate or self.is_on(context.options):
             return ()
         code = once('model.generation_config.update(cache_implementation="static", disable_compile=True)')
-        return [Remedy("static_cache", "a static cache", {self.option: True}, "same results", code)]
+        return [Edit("static_cache", "a static cache", {self.option: True}, "same results", code)]

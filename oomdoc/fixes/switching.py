@@ -1,4 +1,4 @@
-"""A remedy in a script's own terms: by its switches where it has them, or else as lines to paste."""
+"""A edit in a script's own terms: by its switches where it has them, or else as lines to paste."""
 
 import dataclasses
 import re
@@ -6,19 +6,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oomdoc.fixes.code import Stage, once
-from oomdoc.fixes.edit import Remedy
+from oomdoc.fixes.edit import Edit
 from oomdoc.jobs.command.plan import ScriptPlan
 from oomdoc.jobs.command.switches import FLAG, KINDS, PLACEHOLDER, Place, Switch, named
 
-Wishes = Mapping[str, Sequence[Any]]  # by a pattern of names: the values that would do, the best first
+SettingValues = Mapping[str, Sequence[Any]]  # by a pattern of names: the values that would do, the best first
 
 _LEGEND = "# for model and optimizer, put the script's own names"
 
 
-def own_switch(script: ScriptPlan, wishes: Wishes) -> tuple[Switch, Any] | None:
+def own_switch(script: ScriptPlan, setting_values: SettingValues) -> tuple[Switch, Any] | None:
     found = [
         (switch, value)
-        for pattern, values in wishes.items()
+        for pattern, values in setting_values.items()
         for switch in named(script.switches, pattern)
         for value in values
         if switch.takes(value) and value != switch.value
@@ -26,12 +26,12 @@ def own_switch(script: ScriptPlan, wishes: Wishes) -> tuple[Switch, Any] | None:
     return min(found, key=lambda each: KINDS.index(each[0].kind), default=None)
 
 
-def by_switches(dose: Remedy, settings: Sequence[tuple[Switch, Any]], changes: Mapping[str, Any]) -> Remedy:
+def by_switches(variant: Edit, settings: Sequence[tuple[Switch, Any]], changes: Mapping[str, Any]) -> Edit:
     """`settings` are what the user has to set, and `changes` what makes a trial do the same."""
     are_flags = all(switch.kind == FLAG and not switch.goes_first for switch, _ in settings)
     arguments = tuple(word for switch, value in settings for word in switch.words(value)) if are_flags else ()
     code = once(*(instruction(switch, value) for switch, value in settings))
-    return dataclasses.replace(dose, changes=changes, code=code, arguments=arguments, is_own_switch=True)
+    return dataclasses.replace(variant, changes=changes, code=code, arguments=arguments, is_own_switch=True)
 
 
 def instruction(switch: Switch, value: Any) -> str:
@@ -44,10 +44,10 @@ def instruction(switch: Switch, value: Any) -> str:
     return f"{switch.spelling}={value!r}  # {owner}at {places or 'its line'}"
 
 
-def placed(dose: Remedy, script: ScriptPlan) -> Remedy:
+def placed(variant: Edit, script: ScriptPlan) -> Edit:
     """Its code, with where it goes."""
-    setup, loop = dose.code.setup, dict(dose.code.loop)
-    stage = Stage.LOADING if dose.code.loading else setup[0][0] if setup else Stage.PROCESS
+    setup, loop = variant.code.setup, dict(variant.code.loop)
+    stage = Stage.LOADING if variant.code.loading else setup[0][0] if setup else Stage.PROCESS
     what, place = "where the optimizer is made", script.optimizer_place
     if stage == Stage.OPTIMIZER:
         what = "keeping its groups and learning rate"
@@ -59,8 +59,8 @@ def placed(dose: Remedy, script: ScriptPlan) -> Remedy:
         setup = ((stage, _comment(what, place)), *setup)
     if loop and script.model_place:
         loop["heading"] = _comment("the training step in outline", script.model_place)
-    legend = _LEGEND if re.search(r"\b(model|optimizer)\b", str(dose.code)) else ""
-    return dataclasses.replace(dose, code=dataclasses.replace(dose.code, setup=setup, loop=loop, legend=legend))
+    legend = _LEGEND if re.search(r"\b(model|optimizer)\b", str(variant.code)) else ""
+    return dataclasses.replace(variant, code=dataclasses.replace(variant.code, setup=setup, loop=loop, legend=legend))
 
 
 def _comment(what: str, place: Place) -> str:

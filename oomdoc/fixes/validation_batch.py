@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from oomdoc.fixes.fix import Patient, Remedy, Saves, Technique
+from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
 from oomdoc.fixes.switching import by_switches
 from oomdoc.jobs.command.switches import VALIDATION_BATCH_NAMES, named
 from oomdoc.record.options import Options
 
 
-class ValidationBatch(Technique):
+class ValidationBatch(Fix):
     option = "turned"
     intrusiveness = 2
     saves = Saves.ACTIVATIONS
@@ -17,19 +17,19 @@ class ValidationBatch(Technique):
     def is_on(self, options: Options) -> bool:
         return False  # the script's own switch does it all
 
-    def doses(self, patient: Patient) -> Sequence[Remedy]:
-        script = patient.plan.script
-        switches = named(script.switches, self.switch_names) if script and script.route.reaches_validation else []
+    def variants(self, context: FixContext) -> Sequence[Edit]:
+        script = context.plan.script
+        switches = named(script.switches, self.switch_names) if script and script.stop_point.reaches_validation else []
         switch = next((each for each in switches if each.is_count), None)
         if not switch:
             return ()
         settings = [((switch, switch.value >> halvings),) for halvings in range(1, switch.value.bit_length())]
         return [
             by_switches(
-                Remedy("validation_batch", f"validation batch {each[0][1]}", {}, "free"), each, {self.option: each}
+                Edit("validation_batch", f"validation batch {each[0][1]}", {}, "free"), each, {self.option: each}
             )
             for each in settings
         ]
 
-    def for_script(self, dose: Remedy, patient: Patient) -> Remedy:
-        return dose
+    def for_script(self, variant: Edit, context: FixContext) -> Edit:
+        return variant

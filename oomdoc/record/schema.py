@@ -200,7 +200,7 @@ class CardCeiling:
     # The rest is for a card that --gpu named.
     fits: bool | None = None
     device_bytes: int | None = None
-    fix: Fix | None = None  # the mildest that makes it fit
+    fix: TriedFix | None = None  # the mildest that makes it fit
     close_call: bool = False  # it fits, but too narrowly to promise
 
 
@@ -242,7 +242,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Fix:
+class TriedFix:
     name: str
     flags: tuple[str, ...]
     device_bytes: int
@@ -338,7 +338,7 @@ class Record:
     tensors: tuple[TensorUse, ...] = ()
     ceilings: Ceilings | None = None
     findings: tuple[Finding, ...] = ()
-    fixes: tuple[Fix, ...] = ()
+    fixes: tuple[TriedFix, ...] = ()
     smallest_card: str | None = None  # where no fix is enough: the smallest card on which the job ran
     failure: Failure | None = None
     run: Run | None = None

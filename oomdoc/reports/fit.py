@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from oomdoc.record.schema import CATEGORIES, Fix, Record
+from oomdoc.record.schema import CATEGORIES, Record, TriedFix
 from oomdoc.reports import breakdown, close_call, fit_wording, sections, wording
 from oomdoc.reports.probe import mark_of, recipe
 from oomdoc.reports.screen import first_that_fits, in_sequence
@@ -70,13 +70,13 @@ def _fixes(record: Record, count: int, verbose: bool) -> Section:
         yield text(last_resort, "bold")
 
 
-def _fix_row(fix: Fix) -> list[Text]:
+def _fix_row(fix: TriedFix) -> list[Text]:
     title = text(fix.title or fix.name, "bold" if fix.recommended else "")
     mark = mark_of(fix.fits, fix.close_call)
     return [title, text(format_bytes(fix.device_bytes)), mark, text(close_call.price_of(fix), "dim")]
 
 
-def _first_step(fix: Fix, more: int) -> Section:
+def _first_step(fix: TriedFix, more: int) -> Section:
     confirmation = wording.CONFIRMATIONS[fix.confirmed]
     others = f", and {more} more" if more > 0 else ""
     is_settings = all("  # " in line or line.startswith("# with ") for line in fix.code.splitlines())

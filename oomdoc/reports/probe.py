@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from oomdoc.record.schema import CATEGORIES, Fix, Record
+from oomdoc.record.schema import CATEGORIES, Record, TriedFix
 from oomdoc.reports import breakdown, cards, close_call, left_out, sections, wording
 from oomdoc.reports.paths import within
 from oomdoc.reports.screen import first_that_fits, in_sequence
@@ -132,14 +132,14 @@ def _fixes(record: Record, count: int, verbose: bool) -> Section:
         yield text(last_resort, "bold")
 
 
-def _fix_row(fix: Fix, fit_mark: str) -> list[Text]:
+def _fix_row(fix: TriedFix, fit_mark: str) -> list[Text]:
     ceiling = "–" if fix.batch_ceiling is None else str(fix.batch_ceiling)
     title = text(fix.title or fix.name, "bold" if fix.recommended else "")
     mark = mark_of(fix.fits, fix.close_call, fit_mark)
     return [title, text(format_bytes(fix.device_bytes)), mark, text(ceiling), text(close_call.price_of(fix), "dim")]
 
 
-def _recommendation(fix: Fix, more: int) -> Section:
+def _recommendation(fix: TriedFix, more: int) -> Section:
     others = f", and {more} more" if more else ""
     confirmation = wording.CONFIRMATIONS[fix.confirmed]
     yield indented(
@@ -147,7 +147,7 @@ def _recommendation(fix: Fix, more: int) -> Section:
     )
 
 
-def recipe(fix: Fix) -> Section:
+def recipe(fix: TriedFix) -> Section:
     yield Text()
     yield Text.assemble(heading(fix.title or fix.name), "  ", text(shlex.join(fix.flags or fix.arguments), "cyan"))
     yield Text(textwrap.indent(wording.printable(fix.code), "    "), no_wrap=True, overflow="ignore")  # to be pasted

@@ -4,13 +4,13 @@ import copy
 import dataclasses
 from concurrent.futures import Executor, ThreadPoolExecutor
 
-from oomdoc.fixes.fix import Patient
+from oomdoc.fixes.fix import FixContext
 from oomdoc.jobs.plan import Plan
 from oomdoc.record.cards import DEFAULT_CARD, Card, find_card, suggested_cards
 from oomdoc.record.options import Options
 from oomdoc.record.schema import CardCeiling, Ceilings
 from oomdoc.search.ceilings import largest_batch
-from oomdoc.search.choosing_fixes import Prescriber
+from oomdoc.search.choosing_fixes import FixChooser
 from oomdoc.search.need import taken_bytes
 from oomdoc.search.verdict import is_narrow
 from oomdoc.system.errors import UsageError
@@ -57,8 +57,8 @@ def _row(runner: Runner, options: Options, plan: Plan, pool: Executor) -> CardCe
     batch = largest_batch(runner, options, on_card, whole, tolerance=_TOLERANCE).value or 0 if options.search else None
     fix = None
     if options.fixes and not on_card.fits:
-        patient = Patient(dataclasses.replace(options, search=False), plan, card, whole)
-        fix = Prescriber(runner, patient, False, pool).mildest_fix()
+        context = FixContext(dataclasses.replace(options, search=False), plan, card, whole)
+        fix = FixChooser(runner, context, False, pool).mildest_fix()
     return CardCeiling(
         name=card.name,
         total_bytes=card.total_bytes,

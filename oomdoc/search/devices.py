@@ -31,7 +31,7 @@ class Measurement:
     engine: Engine  # of `need`
 
 
-class Bench(contextlib.ExitStack):
+class Devices(contextlib.ExitStack):
     """A simulated card, a real one, or a real one with its twin: a virtual GPU of the same size and kind."""
 
     def __init__(self, options: Options, listener: Listener, subject: Subject) -> None:
@@ -46,20 +46,20 @@ class Bench(contextlib.ExitStack):
         self._real_card: RealCard | None = None
 
     @property
-    def judge(self) -> Runner:
+    def verdict_runner(self) -> Runner:
         """Gives the verdict."""
         runner = self._real or self.simulator
         assert runner
         return runner
 
     @property
-    def scout(self) -> Runner | None:
+    def search_runner(self) -> Runner | None:
         """Runs the searches and the fixes, if any device may."""
         return self.simulator or (None if self._must_not_be_filled else self._real)
 
     @property
-    def confirmer(self) -> Runner | None:
-        """Repeats on the real card what the scout has found."""
+    def confirm_runner(self) -> Runner | None:
+        """Repeats on the real card what the search_runner has found."""
         return self._real if self.simulator and not self._must_not_be_filled else None
 
     @property
@@ -133,9 +133,9 @@ class Bench(contextlib.ExitStack):
         return Measurement(on_card, on_card, runner.engine)
 
     def _first_to_ask(self, options: Options) -> Runner:
-        """The judge, unless the twin shows that a run on the real card would fail at a high price."""
+        """The verdict_runner, unless the twin shows that a run on the real card would fail at a high price."""
         if self._try_twin(options) or not (self._real and self.simulator):
-            return self.judge
+            return self.verdict_runner
         if self._must_not_be_filled:
             return self.simulator  # a run that is going to fail would fill the card first
         if not self._real.is_hopeless(options):

@@ -16,7 +16,7 @@ from oomdoc.jobs.validation import check_options
 from oomdoc.record.options import Options, measuring_flags
 from oomdoc.record.schema import Coverage, Finding, Record, Workload, ranked
 from oomdoc.search.choosing_fixes import find_fixes
-from oomdoc.search.devices import Bench, Measurement
+from oomdoc.search.devices import Devices, Measurement
 from oomdoc.search.knobs import check_placeholders, knob_of, with_knobs
 from oomdoc.search.probe import THREADS, peak_of
 from oomdoc.search.script_ceilings import find_script_ceilings
@@ -51,8 +51,8 @@ def fit(
     quiet = Listener(listener.on_progress, listener.on_output if debug.is_on() else printed.append)
     pool = ThreadPoolExecutor(THREADS)
     try:
-        with Bench(options, quiet, Script(choice.variables)) as bench:
-            record = _examine(bench, options, pool, snapshot_path, earlier)
+        with Devices(options, quiet, Script(choice.variables)) as devices:
+            record = _examine(devices, options, pool, snapshot_path, earlier)
             return dataclasses.replace(record, options=asked, measured_with=measuring_flags(asked))
     except MeasureError:
         for line in printed:
@@ -63,11 +63,11 @@ def fit(
 
 
 def _examine(
-    bench: Bench, asked: ScriptOptions, pool: Executor, snapshot_path: Path | None, earlier: Coverage | None
+    devices: Devices, asked: ScriptOptions, pool: Executor, snapshot_path: Path | None, earlier: Coverage | None
 ) -> Record:
-    plan = _as_far_as(earlier, bench.start()) if earlier else bench.start()
-    plan, knob_notes = with_knobs(bench.scout, asked, plan, pool)
-    bench.use_plan(plan)
+    plan = _as_far_as(earlier, devices.start()) if earlier else devices.start()
+    plan, knob_notes = with_knobs(devices.search_runner, asked, plan, pool)
+    devices.use_plan(plan)
     assert plan.script
     # No search for each fix: a script's trials cost too much.
     options = dataclasses.replace(
@@ -77,30 +77,30 @@ def _examine(
         search=False,
         has_adapters=plan.script.has_adapters,
     )
-    measurement = bench.measure(options, snapshot=bool(snapshot_path))
+    measurement = devices.measure(options, snapshot=bool(snapshot_path))
     on_card, need = measurement.on_card, measurement.need
     if not (need.breakdown and need.visit and need.visit.record):
         raise MeasureError(f"The script ran out of memory before it could be measured: {need.message}")
     if snapshot_path and need.snapshot:
         write_atomically(snapshot_path, need.snapshot)
-    fixing = pool.submit(find_fixes, bench, options, plan, need.breakdown.peak, pool) if asked.fixes else None
+    fixing = pool.submit(find_fixes, devices, options, plan, need.breakdown.peak, pool) if asked.fixes else None
     ceilings, search_notes = (
-        find_script_ceilings(bench, options, plan, measurement, pool) if asked.search else (None, [])
+        find_script_ceilings(devices, options, plan, measurement, pool) if asked.search else (None, [])
     )
     fixes, smallest_card = fixing.result() if fixing else ((), None)
     watched, in_validation = need.visit.record, bool(on_card.visit and on_card.visit.coverage.in_validation)
-    notes = [*bench.notes, *knob_notes, *search_notes, *need.notes, *watched.notes, *bench.judge.notes()]
+    notes = [*devices.notes, *knob_notes, *search_notes, *need.notes, *watched.notes, *devices.verdict_runner.notes()]
     return dataclasses.replace(
         watched,
         command="fit",
-        engine=bench.judge.engine.name,
-        device=bench.device,
+        engine=devices.verdict_runner.engine.name,
+        device=devices.device,
         workload=_workload(watched, options, plan, need.optimizer),
         fits=on_card.fits,
-        close_call=is_close_call(bench, options, measurement),
-        peak=dataclasses.replace(peak_of(bench, options, measurement), bytes_per_sample=None, fixed_bytes=None),
+        close_call=is_close_call(devices, options, measurement),
+        peak=dataclasses.replace(peak_of(devices, options, measurement), bytes_per_sample=None, fixed_bytes=None),
         categories=need.breakdown.categories,
-        ceilings=ceilings and dataclasses.replace(ceilings, trials=bench.judge.trials),
+        ceilings=ceilings and dataclasses.replace(ceilings, trials=devices.verdict_runner.trials),
         findings=_findings(plan, measurement),
         fixes=tuple(dataclasses.replace(each, flags=()) for each in fixes),
         smallest_card=smallest_card,
@@ -113,9 +113,9 @@ def _examine(
 
 def _as_far_as(earlier: Coverage, plan: Plan) -> Plan:
     assert plan.script
-    waits = plan.script.route.reaches_validation and "validation" in earlier.tried
-    route = dataclasses.replace(plan.script.route, least_steps=earlier.steps, reaches_validation=waits)
-    return dataclasses.replace(plan, script=dataclasses.replace(plan.script, route=route))
+    waits = plan.script.stop_point.reaches_validation and "validation" in earlier.tried
+    stop_point = dataclasses.replace(plan.script.stop_point, least_steps=earlier.steps, reaches_validation=waits)
+    return dataclasses.replace(plan, script=dataclasses.replace(plan.script, stop_point=stop_point))
 
 
 def _workload(watched: Record, options: ScriptOptions, plan: Plan, optimizer: str | None) -> Workload:

@@ -8,7 +8,7 @@ from oomdoc.record.cards import unlimited
 from oomdoc.record.options import Options
 from oomdoc.record.schema import Ceilings, FrontierPoint
 from oomdoc.search.ceilings import MAX_SIDES, largest_batch
-from oomdoc.search.devices import Bench
+from oomdoc.search.devices import Devices
 from oomdoc.trials.outcome import MODEL, USAGE
 from oomdoc.trials.runner import Runner
 
@@ -16,11 +16,11 @@ _FACTORS = (0.5, 1.5, 2, 4)
 _TOLERANCE = 0.02
 
 
-def with_frontier(ceilings: Ceilings, bench: Bench, options: Options, pool: Executor) -> Ceilings:
+def with_frontier(ceilings: Ceilings, devices: Devices, options: Options, pool: Executor) -> Ceilings:
     if not options.size:
-        bench.notes.append("The model's input has no size to vary, so there is no frontier.")
+        devices.notes.append("The model's input has no size to vary, so there is no frontier.")
         return ceilings
-    runner = bench.scout
+    runner = devices.search_runner
     assert runner
     sizes = sizes_around(options.size, ceilings.size_multiple or 1)
     others = pool.map(lambda size: _point(runner, options, size), sizes)

@@ -8,7 +8,7 @@ from oomdoc.jobs.plan import Plan
 from oomdoc.record.schema import Ceilings
 from oomdoc.search.bisection import SEARCH
 from oomdoc.search.ceilings import largest_batch, largest_size, safe_batch
-from oomdoc.search.devices import Bench, Measurement
+from oomdoc.search.devices import Devices, Measurement
 from oomdoc.search.verdict import clear_batch
 from oomdoc.trials.outcome import CRASH, DISTURBED, MEMORY, TIMEOUT, Outcome
 from oomdoc.trials.runner import Runner
@@ -18,19 +18,21 @@ _TOLERANCE = 0.03
 
 
 def find_script_ceilings(
-    bench: Bench, options: ScriptOptions, plan: Plan, measurement: Measurement, pool: Executor
+    devices: Devices, options: ScriptOptions, plan: Plan, measurement: Measurement, pool: Executor
 ) -> tuple[Ceilings | None, list[str]]:
     """With notes."""
     assert plan.script
-    runner, notes = bench.scout, bench.search_notes()
+    runner, notes = devices.search_runner, devices.search_notes()
     if not runner or not (options.batch or options.size):
         return None, notes
     bases = runner.on_card_and_whole(options)
     sizing = pool.submit(largest_size, runner, options, *bases) if options.size else None
     ceilings = _batches(runner, options, bases, plan.script.largest_batch) if options.batch else Ceilings()
-    ceilings = dataclasses.replace(ceilings, engine=runner.engine.name if runner is not bench.judge else None)
-    if bench.confirmer and ceilings.batch:
-        ceilings, remarks = _confirmed(bench.confirmer, options, ceilings)
+    ceilings = dataclasses.replace(
+        ceilings, engine=runner.engine.name if runner is not devices.verdict_runner else None
+    )
+    if devices.confirm_runner and ceilings.batch:
+        ceilings, remarks = _confirmed(devices.confirm_runner, options, ceilings)
         notes += remarks
     if size := sizing.result() if sizing else None:
         ceilings = dataclasses.replace(ceilings, size=size.size, size_limit=size.limit, size_multiple=size.multiple)

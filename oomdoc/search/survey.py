@@ -1,4 +1,4 @@
-"""Run the searches on a bench's devices, and put their answers in the record's terms."""
+"""Run the searches on a devices's devices, and put their answers in the record's terms."""
 
 from concurrent.futures import Executor
 
@@ -8,7 +8,7 @@ from oomdoc.record.options import Options
 from oomdoc.record.schema import CardCeiling, Ceilings
 from oomdoc.search.bisection import SEARCH, Ceiling
 from oomdoc.search.ceilings import largest_batch, largest_size, safe_batch
-from oomdoc.search.devices import Bench, Measurement
+from oomdoc.search.devices import Devices, Measurement
 from oomdoc.search.verdict import clear_batch
 from oomdoc.trials.outcome import MEMORY
 from oomdoc.trials.runner import Runner
@@ -16,17 +16,17 @@ from oomdoc.trials.runner import Runner
 _OTHER_CARD_TOLERANCE = 0.04
 
 
-def find_ceilings(bench: Bench, options: Options, measurement: Measurement, pool: Executor) -> Ceilings | None:
-    runner = bench.scout
+def find_ceilings(devices: Devices, options: Options, measurement: Measurement, pool: Executor) -> Ceilings | None:
+    runner = devices.search_runner
     if not runner:
         return None
     bases = runner.on_card_and_whole(options)
     sizing = pool.submit(largest_size, runner, options, *bases) if options.size else None
-    names = COMMON_CARDS if bench.choice.assumed and not options.compile else ()  # each trial would compile
+    names = COMMON_CARDS if devices.choice.assumed and not options.compile else ()  # each trial would compile
     others = [pool.submit(_ceiling_on, name, runner, options, measurement) for name in names]
     batch, size = largest_batch(runner, options, *bases), sizing.result() if sizing else None
-    checker = bench.judge
-    if real := bench.confirmer:
+    checker = devices.verdict_runner
+    if real := devices.confirm_runner:
         bases = measurement.on_card, measurement.need
         real_batch = largest_batch(real, options, *bases, seed=batch.value or 1)
         real_size = size and largest_size(real, options, *bases, seed=size)
@@ -37,7 +37,7 @@ def find_ceilings(bench: Bench, options: Options, measurement: Measurement, pool
         batch, size = batch if keeps_batch else real_batch, size if keeps_size else real_size
         if keeps_batch or keeps_size:
             which = " and ".join(name for name, keeps in (("batch", keeps_batch), ("size", keeps_size)) if keeps)
-            bench.notes.append(
+            devices.notes.append(
                 f"A trial on the real card was too slow or died, so the largest {which} was not confirmed."
             )
             checker = runner if keeps_batch else real
@@ -51,7 +51,7 @@ def find_ceilings(bench: Bench, options: Options, measurement: Measurement, pool
         batch_limit=batch.limit,
         size_limit=size.limit if size else None,
         size_multiple=size.multiple if size else None,
-        engine=runner.engine.name if runner is not bench.judge else None,
+        engine=runner.engine.name if runner is not devices.verdict_runner else None,
         other_cards=tuple(each.result() for each in others),
         tried=runner.points_for(options),
     )

@@ -5,7 +5,7 @@ import dataclasses
 from oomdoc.findings.uncertainty import is_narrow_fit
 from oomdoc.record.options import Options
 from oomdoc.search.ceilings import safe_batch
-from oomdoc.search.devices import Bench, Measurement
+from oomdoc.search.devices import Devices, Measurement
 from oomdoc.trials.nccl import with_nccl
 from oomdoc.trials.outcome import MEMORY, Outcome
 from oomdoc.trials.runner import Runner
@@ -14,11 +14,11 @@ _CONTEXT_DOUBT = 0.01  # of the card: its total and its context vary by this muc
 _LOWER_SHARES = (0.8, 0.7, 0.6, 0.5)  # of the ceiling
 
 
-def is_close_call(bench: Bench, options: Options, measurement: Measurement) -> bool:
+def is_close_call(devices: Devices, options: Options, measurement: Measurement) -> bool:
     on_card, need = measurement.on_card, measurement.need
     if on_card.real_card or not need.breakdown:
         return False
-    card, peak = with_nccl(bench.card, options), need.breakdown.peak
+    card, peak = with_nccl(devices.card, options), need.breakdown.peak
     watched = on_card.visit and on_card.visit.record
     was_close = watched.close_call if watched else on_card.close_call
     if on_card.kind != MEMORY or peak.at_failure:

@@ -6,7 +6,7 @@ import pickle
 from oomdoc.engines.choose import Choice
 from oomdoc.engines.engine import Engine
 from oomdoc.engines.meter import Meter
-from oomdoc.jobs.command.tour import Tour
+from oomdoc.jobs.command.stop_rule import StopRule
 from oomdoc.record.cards import capped
 from oomdoc.record.schema import Category, Failure
 from oomdoc.system.units import format_bytes
@@ -19,19 +19,19 @@ from oomdoc.watcher.watcher import Watcher
 _USABLE_SHARE = 0.95  # tensors that arrive one by one leave holes between them
 
 
-def measured(outcome: Outcome, trial: Trial, tour: Tour, meter: Meter) -> Outcome:
-    gauge, optimizers = tour.gauge, tour.optimizers.values()
+def measured(outcome: Outcome, trial: Trial, stop_rule: StopRule, meter: Meter) -> Outcome:
+    gauge, optimizers = stop_rule.gauge, stop_rule.optimizers.values()
     assert gauge
     gauge.read()
     gradient_bytes = sum(each.gradient_bytes for each in optimizers)
-    lasting_bytes = min(tour.resting_bytes[:2], default=meter.allocated_bytes())
+    lasting_bytes = min(stop_rule.resting_bytes[:2], default=meter.allocated_bytes())
     leaked_bytes = gauge.projected_bytes - gauge.allocated_bytes
     outcome = dataclasses.replace(
         outcome,
         allocated_bytes=gauge.projected_bytes,
         reserved_bytes=gauge.reserved_bytes + leaked_bytes,
         context_bytes=meter.context_bytes(),
-        input_bytes=tour.input_bytes,
+        input_bytes=stop_rule.input_bytes,
         resting_bytes=max(0, lasting_bytes - gradient_bytes),
         lasting_bytes=lasting_bytes,
         training_bytes=gauge.training_bytes,

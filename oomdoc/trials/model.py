@@ -13,7 +13,7 @@ from torch import nn
 
 from oomdoc.engines import skip_weight_init
 from oomdoc.engines.meter import STEPS_TO_SETTLE, Meter, with_real_card
-from oomdoc.fixes.registry import every_technique, in_use
+from oomdoc.fixes.registry import every_fix, in_use
 from oomdoc.jobs.model.libraries.quantizing import quantization_for
 from oomdoc.jobs.model.loading.target import Target, load_target
 from oomdoc.jobs.model.loading.targets import split_target
@@ -109,7 +109,7 @@ class ModelTrials:
 def _import_for_techniques(options: Options, target: Target, model: nn.Module) -> None:
     """Once, and not in every trial."""
     may_try_any = options.fixes and hasattr(model, "from_pretrained")
-    libraries = {each.library for each in (every_technique() if may_try_any else in_use(options))}
+    libraries = {each.library for each in (every_fix() if may_try_any else in_use(options))}
     if "peft" in libraries or target.quantization_config:  # peft imports it as it adds adapters
         libraries.add("bitsandbytes")
     for library in sorted(filter(None, libraries)):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from oomdoc.jobs.command.plan import Visit
+from oomdoc.jobs.command.plan import TrialCoverage
 from oomdoc.jobs.plan import Plan
 from oomdoc.record.cards import RealCard
 from oomdoc.record.schema import Failure, LineUse
@@ -32,7 +32,7 @@ class Outcome:
     optimizer: str | None = None
     optimizer_uses_foreach: bool = False
     plan: Plan | None = None
-    visit: Visit | None = None  # of a script
+    visit: TrialCoverage | None = None  # of a script
     real_card: RealCard | None = None
     notes: tuple[str, ...] = ()
     snapshot: bytes | None = None

@@ -18,12 +18,12 @@ from oomdoc.jobs.command.frameworks import follow_frameworks
 from oomdoc.jobs.command.gauge import Gauge
 from oomdoc.jobs.command.live import LiveScript
 from oomdoc.jobs.command.loaders import CutShort, Loaders
-from oomdoc.jobs.command.plan import ScriptOptions, Visit
+from oomdoc.jobs.command.plan import ScriptOptions, TrialCoverage
 from oomdoc.jobs.command.planning import plan_of
 from oomdoc.jobs.command.program import Statement
 from oomdoc.jobs.command.shared_start import StartFinder
+from oomdoc.jobs.command.stop_rule import StopRule
 from oomdoc.jobs.command.switches import LOADER, Switch
-from oomdoc.jobs.command.tour import Tour
 from oomdoc.system import frames
 from oomdoc.system.units import counted, format_bytes
 from oomdoc.trials import figures
@@ -50,9 +50,11 @@ class ScriptTrial:
         self._start: StartFinder | None = None
         self._switches: list[Switch] = []
         self._script = LiveScript(trial.plan.model if trial.plan else "")
-        self._tour = self._script.follower = Tour(self._script, self._plan.route if self._plan else None, self._end)
+        self._stop_rule = self._script.follower = StopRule(
+            self._script, self._plan.stop_point if self._plan else None, self._end
+        )
         batches = {each.value: value for each, value in self._turned.items() if each.kind == LOADER}
-        self._loaders = Loaders(self._tour, self._plan.scans if self._plan else None, batches)
+        self._loaders = Loaders(self._stop_rule, self._plan.scans if self._plan else None, batches)
 
     def run(self, namespace: dict[str, Any]) -> NoReturn:
         options = self._trial.options
@@ -104,7 +106,7 @@ class ScriptTrial:
         for technique in in_use(trial.options):
             technique.on_device(meter)
         self._watcher = Watcher(meter) if trial.detailed else None
-        self._tour.gauge = Gauge(meter)
+        self._stop_rule.gauge = Gauge(meter)
         self._script.follow()
 
     def _end(self, error: BaseException | None, has_finished: bool = False) -> NoReturn:
@@ -116,7 +118,7 @@ class ScriptTrial:
         self._leave(outcome)
 
     def _outcome(self, error: BaseException | None, has_finished: bool) -> Outcome:
-        meter, tour, tolerated = self._meter, self._tour, None
+        meter, stop_rule, tolerated = self._meter, self._stop_rule, None
         if error and any(isinstance(each, CutShort) for each in (error, error.__cause__)):
             error, tolerated = None, "the script asked its loader for one more batch"
         outcome = failures.outcome_of_error(error, meter) if error else Outcome(FITS)
@@ -124,48 +126,50 @@ class ScriptTrial:
             outcome, error, tolerated = Outcome(FITS), None, outcome.message.splitlines()[0]
         if outcome.kind not in (FITS, MEMORY, INDEX):
             return outcome
-        if not meter or not tour.gauge:
+        if not meter or not stop_rule.gauge:
             problem = (
                 "The script put nothing on the GPU. Check that it calls .cuda() or .to('cuda') in its own process."
             )
             return outcome if error else Outcome(MODEL, problem)
         if outcome.fits and (lapse := self._lapse()):
             return Outcome(MEMORY if meter.stats()["num_ooms"] else MODEL, lapse)
-        visit = Visit(coverage_of(tour, self._loaders, has_finished, tolerated))
-        outcome = figures.measured(dataclasses.replace(outcome, visit=visit), self._trial, tour, meter)
+        visit = TrialCoverage(coverage_of(stop_rule, self._loaders, has_finished, tolerated))
+        outcome = figures.measured(dataclasses.replace(outcome, visit=visit), self._trial, stop_rule, meter)
         if self._watcher:
             outcome = figures.detailed(outcome, self._trial, self._watcher, self._job.engine, error, has_finished)
         if self._start:
-            plan = plan_of(self._script, tour, self._loaders, self._switches, self._start.result(), bool(tolerated))
+            plan = plan_of(
+                self._script, stop_rule, self._loaders, self._switches, self._start.result(), bool(tolerated)
+            )
             outcome = dataclasses.replace(outcome, plan=plan)
         return with_real_card(outcome, meter)
 
     def _may_be_from_cutting(self, error: BaseException | None) -> bool:
-        tour = self._tour
-        is_expected = not self._plan or self._plan.route.ends_in_error
-        is_after_cut = bool(tour.latest_pass and tour.latest_pass.is_cut and tour.steps)
+        stop_rule = self._stop_rule
+        is_expected = not self._plan or self._plan.stop_point.ends_in_error
+        is_after_cut = bool(stop_rule.latest_pass and stop_rule.latest_pass.is_cut and stop_rule.steps)
         return is_expected and is_after_cut and isinstance(error, _SHORT_EPOCH_ERRORS)
 
     def _lapse(self) -> str | None:
         """Why a run that ended well says nothing about the job that was planned."""
-        plan, tour = self._plan, self._tour
-        if plan and plan.route.trains and not tour.steps:
+        plan, stop_rule = self._plan, self._stop_rule
+        if plan and plan.stop_point.trains and not stop_rule.steps:
             return "The script took no training step."
         effective_batch = getattr(self._trial.options, "effective_batch", None)
         if plan and plan.batch_knob and effective_batch:
             wanted = plan.samples_per_step * effective_batch / plan.batch_knob.value
-            if tour.samples_per_step < 0.7 * wanted:
+            if stop_rule.samples_per_step < 0.7 * wanted:
                 return "The script's own accumulation does not keep the effective batch."
         return None
 
     def _time_out(self) -> None:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         file, line = frames.location(frames.telling_frame(frames.live_stack(frame)))
-        tour, seconds = self._tour, self._trial.options.timeout_seconds
+        stop_rule, seconds = self._stop_rule, self._trial.options.timeout_seconds
         seen = "It had put nothing on the GPU."
-        if self._meter and tour.gauge:
-            peak_bytes = max(tour.gauge.allocated_bytes, self._meter.stats()["allocated_bytes"]["all"]["peak"])
-            progress = f"{counted(tour.calls, 'call')} of a model and {counted(tour.steps, 'training step')}"
+        if self._meter and stop_rule.gauge:
+            peak_bytes = max(stop_rule.gauge.allocated_bytes, self._meter.stats()["allocated_bytes"]["all"]["peak"])
+            progress = f"{counted(stop_rule.calls, 'call')} of a model and {counted(stop_rule.steps, 'training step')}"
             seen = f"It had made {progress}, and its tensors had peaked at {format_bytes(peak_bytes)}."
         where = f" at {file}:{line}" if file else ""
         message = (

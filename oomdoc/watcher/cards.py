@@ -79,7 +79,7 @@ class OtherCards:
         card.read_peaks()
         view = copy.copy(self._recorder)  # for the names of the modules
         view.meter, view.marks, view.labels, view.state_labels = card.meter, card.marks, card.labels, card.state_labels
-        view.host_bytes, view.setup_blocks, view.coasting = 0, None, None
+        view.host_bytes, view.setup_blocks, view.stack_sampling = 0, None, None
         history = History(view)
         ledger, requested_bytes = history.ledger, None
         if has_failed and ledger.failures():

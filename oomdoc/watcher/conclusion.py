@@ -53,10 +53,10 @@ class Stretch:
     """A part of a run that gets a record of its own, as a `watch()` block under `run` does."""
 
     def __init__(self, watcher: Watcher) -> None:
-        self._watcher, self.summit, self.bookmark = watcher, watcher.start_summit(), watcher.seen.bookmark()
+        self._watcher, self.peak_capture, self.bookmark = watcher, watcher.start_peak_capture(), watcher.seen.bookmark()
 
     def close(self) -> None:
-        self._watcher.summits[:] = [each for each in self._watcher.summits if each is not self.summit]
+        self._watcher.peak_captures[:] = [each for each in self._watcher.peak_captures if each is not self.peak_capture]
 
 
 def conclude(
@@ -88,9 +88,9 @@ def conclude(
         holders = _with_garbage(watcher.holders_at_failure, seen, parts)
         fragmented = _fragmented(watcher, history, failed_at[0], failure, fit_command)
     else:
-        summit = stretch.summit if stretch else watcher.summits[0]
-        summit.capture(history, None, always=not summit.parts)
-        parts, holders = summit.breakdown(meter.context_bytes()), summit.holders
+        peak_capture = stretch.peak_capture if stretch else watcher.peak_captures[0]
+        peak_capture.capture(history, None, always=not peak_capture.parts)
+        parts, holders = peak_capture.breakdown(meter.context_bytes()), peak_capture.holders
     ran_out = kind == MEMORY
     available_bytes = (device.total_bytes or 0) - device.other_processes_bytes
     need = Need(history, meter, device.usable_bytes or parts.peak.reserved_bytes, *failed_at)
@@ -107,8 +107,10 @@ def conclude(
         found.append(with_expansion(full, parts.peak) if need.could_expand() else full)
     is_certain = engine == REAL_ENGINE or not device.usable_bytes or bool(failure and would_fail_anyway(found))
     notes = [*watcher.problems, *meter.notes(), *_fft_plans(meter.index, engine)]
-    coasting = watcher.recorder.coasting
-    if coasting and (coasting.was_on_at_failure if failed_at else coasting.has_missed(peak.allocated_bytes)):
+    stack_sampling = watcher.recorder.stack_sampling
+    if stack_sampling and (
+        stack_sampling.was_on_at_failure if failed_at else stack_sampling.has_missed(peak.allocated_bytes)
+    ):
         notes.append(
             "This came after many equal steps, when stacks were no longer recorded, so some memory may have no layer "
             "or line. To get them all, add --every-step."
@@ -122,7 +124,7 @@ def conclude(
         engine=engine,
         versions={"oomdoc": __version__, "torch": str(torch.__version__)},
         device=device,
-        workload=Workload(target, parameters=watcher.census.parameters or None, models=watcher.census.others),
+        workload=Workload(target, parameters=watcher.model_list.parameters or None, models=watcher.model_list.others),
         fits=failure is None,
         close_call=not is_certain and bool(failed_at or not failure) and need.is_close_call(peak),
         peak=peak,
@@ -202,7 +204,7 @@ def _fragmented(watcher: Watcher, history: History, moment: int, failure: Failur
     evidence = (finding.evidence or "").replace(os.getcwd() + os.sep, "")
     file, line = (shown_path(finding.file), finding.line) if finding.file else (failure.file, failure.line)
     cure = finding.cure
-    if watcher.census.parameters and not watcher.seen.steps:
+    if watcher.model_list.parameters and not watcher.seen.steps:
         cure = f"{cure} No step had finished, so that may not be enough: `{fit}` says what the job needs."
     return dataclasses.replace(finding, file=file, line=line, evidence=evidence, cure=cure)
 

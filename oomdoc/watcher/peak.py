@@ -13,7 +13,7 @@ FindHolders = Callable[[int], tuple[Holder, ...]]  # of the blocks that were ali
 
 
 @dataclass
-class Summit:
+class PeakCapture:
     first_clock: int = 0
     bytes: int = 0
     reserved_bytes: int = 0

@@ -23,7 +23,7 @@ _MAX_PATTERNS, _MAX_LOANS = 8, 20_000
 Pattern = list[tuple[int, Sequence[Frame]]]  # a step's requests: their bytes, and their stacks
 
 
-class Coasting:
+class StackSampling:
     """Make it before the script runs: one that records the allocator's history for itself must keep its stacks."""
 
     def __init__(self) -> None:

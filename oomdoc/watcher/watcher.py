@@ -36,13 +36,13 @@ from oomdoc.watcher.holders.needless import NeedlessWatch
 from oomdoc.watcher.holders.owners import holders_at
 from oomdoc.watcher.holders.variables import tensor_variables
 from oomdoc.watcher.observations import CaughtError, Loop, Observations
-from oomdoc.watcher.peak import Summit
+from oomdoc.watcher.peak import PeakCapture
 from oomdoc.watcher.refusals import Refusal, RefusalLog
-from oomdoc.watcher.stack_sampling import Coasting
+from oomdoc.watcher.stack_sampling import StackSampling
 from oomdoc.watcher.steps.growth import MIN_GROWTH_BYTES
-from oomdoc.watcher.steps.models import Census, live_modules, outermost
+from oomdoc.watcher.steps.models import ModelList, live_modules, outermost
 from oomdoc.watcher.steps.passes import MAX_SITES
-from oomdoc.watcher.steps.tracker import StepFinder
+from oomdoc.watcher.steps.tracker import StepTracker
 from oomdoc.watcher.weights import optimized_weights
 
 MAX_EVENTS = 150_000  # an allocation makes three
@@ -54,12 +54,12 @@ _MAX_LOOKS = 40
 
 class Watcher:
     def __init__(
-        self, meter: Meter, on_step: Callable[[int], None] | None = None, coasting: Coasting | None = None
+        self, meter: Meter, on_step: Callable[[int], None] | None = None, stack_sampling: StackSampling | None = None
     ) -> None:
         self.meter, self.seen = meter, Observations()
         self.problems: list[str] = []
         self.arguments = tuple(sys.argv[1:])
-        self.summits = [Summit()]  # the whole run's, and then that of each block that is watched inside it
+        self.peak_captures = [PeakCapture()]  # the whole run's, and then that of each block that is watched inside it
         self.holders_at_failure: tuple[Holder, ...] = ()
         self._on_step = on_step
         self._clock = self._before_collection_bytes = self._cycle_searches = 0
@@ -68,8 +68,8 @@ class Watcher:
         self._idle: IdleWatch | None = None
         self._last_caught: CaughtError | None = None
         self._is_busy = False
-        self.recorder = Recorder(meter, MAX_EVENTS, coasting)
-        self._steps = StepFinder(self, self.recorder, self.seen)
+        self.recorder = Recorder(meter, MAX_EVENTS, stack_sampling)
+        self._steps = StepTracker(self, self.recorder, self.seen)
         self._needless = NeedlessWatch(self._steps, meter.addresses_of, self.seen)
         self.recorder.markers.call_root = self._steps.call_model
         self.refusals = RefusalLog(self._on_refusal)
@@ -87,21 +87,21 @@ class Watcher:
         self.recorder.stop()
 
     @property
-    def census(self) -> Census:
-        return self._steps.census
+    def model_list(self) -> ModelList:
+        return self._steps.model_list
 
-    def start_summit(self) -> Summit:
-        """A peak that counts from now. Take it out of `summits` when it has served."""
+    def start_peak_capture(self) -> PeakCapture:
+        """A peak that counts from now. Take it out of `peak_captures` when it has served."""
         self.read_peaks()
         self.meter.take_peak_bytes()
-        self.summits.append(Summit(first_clock=self._clock))
-        return self.summits[-1]
+        self.peak_captures.append(PeakCapture(first_clock=self._clock))
+        return self.peak_captures[-1]
 
     def on_first_call(self, device: torch.device) -> None:
         self.meter.move_to(device.index or 0)
         self._idle = IdleWatch(self.meter.addresses_of)
-        if self.recorder.coasting and (real := self.meter.describe()):
-            self.recorder.coasting.start(self.meter, MAX_EVENTS, real.card.usable_bytes)
+        if self.recorder.stack_sampling and (real := self.meter.describe()):
+            self.recorder.stack_sampling.start(self.meter, MAX_EVENTS, real.card.usable_bytes)
 
     def before_backward(self, losses: list[torch.Tensor], allocated_bytes: int) -> None:
         if self._needless.is_due(allocated_bytes):
@@ -115,9 +115,9 @@ class Watcher:
 
     def on_step(self, loop: Loop, resting_bytes: int) -> None:
         with self._carefully():
-            ticks, summit = self._steps.ticks, self.summits[-1]
-            self.seen.earlier_peak_bytes = summit.bytes
-            is_leaving = any(not x.is_captured and self._clock - x.clock > MAX_EVENTS // 8 for x in self.summits)
+            ticks, peak_capture = self._steps.ticks, self.peak_captures[-1]
+            self.seen.earlier_peak_bytes = peak_capture.bytes
+            is_leaving = any(not x.is_captured and self._clock - x.clock > MAX_EVENTS // 8 for x in self.peak_captures)
             # A generation's cache always grows, so there growth says little.
             first_look, look_factor = (64, 8) if self._steps.is_decoding else (4, 2)
             is_due = loop.steps >= self._next_looks.get(id(loop), first_look)
@@ -133,11 +133,11 @@ class Watcher:
                 self._next_looks[id(loop)] = max(first_look, look_factor * loop.steps)
                 self._look(self._inspect(self.history(), _live_stack()))
             elif is_leaving:
-                self._capture_summits(self._inspect(self.history(), _live_stack()))
+                self._capture_peaks(self._inspect(self.history(), _live_stack()))
             if self._idle and ticks > FIRST_STEPS and self._idle.is_running:
-                self.seen.idle = self._idle.review(self.summits[0].bytes, ticks)
-            if self.recorder.coasting:
-                self.recorder.coasting.on_step(self._clock, resting_bytes, summit.bytes)
+                self.seen.idle = self._idle.review(self.peak_captures[0].bytes, ticks)
+            if self.recorder.stack_sampling:
+                self.recorder.stack_sampling.on_step(self._clock, resting_bytes, peak_capture.bytes)
         if self._on_step:
             self._on_step(self.seen.steps)
 
@@ -179,9 +179,11 @@ class Watcher:
             stats["allocated_bytes"]["all"]["peak"],
             stats["reserved_bytes"]["all"]["peak"],
         )
-        are_higher = [summit.note(allocated_bytes, reserved_bytes, self._clock, step) for summit in self.summits]
-        if self.recorder.coasting:
-            self.recorder.coasting.on_peak(allocated_bytes)
+        are_higher = [
+            peak_capture.note(allocated_bytes, reserved_bytes, self._clock, step) for peak_capture in self.peak_captures
+        ]
+        if self.recorder.stack_sampling:
+            self.recorder.stack_sampling.on_peak(allocated_bytes)
         return allocated_bytes if any(are_higher) else 0
 
     def _reset_peaks_for_script(self, reset: Callable[[int], None], device: int) -> None:
@@ -194,16 +196,16 @@ class Watcher:
     def _inspect(self, history: History, stack: list[types.FrameType]) -> Inspection:
         return Inspection(history, self.meter, references.reach(stack), self._steps.disused_tensors(), has_failed=False)
 
-    def _capture_summits(self, look: Inspection, always: bool = False) -> None:
-        for summit in self.summits:
-            summit.capture(look.history, functools.partial(holders_at, look), always)
+    def _capture_peaks(self, look: Inspection, always: bool = False) -> None:
+        for peak_capture in self.peak_captures:
+            peak_capture.capture(look.history, functools.partial(holders_at, look), always)
 
     def _look(self, look: Inspection, is_last: bool = False, captures: bool = True) -> None:
         seen, ticks, is_first = self.seen, self._steps.ticks, self.meter.is_logging_operations
         if is_first and ticks:
             self.recorder.setup_blocks = look.from_setup()
         if captures:
-            self._capture_summits(look, always=is_last)
+            self._capture_peaks(look, always=is_last)
         seen.holdings = [*seen.holdings[-_MAX_LOOKS:], look.holdings(self.recorder.setup_blocks or set())]
         if (cycle := look.cycle) and (not seen.cycle or cycle.bytes > seen.cycle.bytes):
             seen.cycle = cycle
@@ -214,7 +216,7 @@ class Watcher:
         if self._idle and self._idle.is_running and (is_first or is_last):
             if is_first:
                 self._idle.suspect(look, has_run=ticks >= FIRST_STEPS)
-            seen.idle = self._idle.review(self.summits[0].bytes, ticks, may_be_gone=not is_first)
+            seen.idle = self._idle.review(self.peak_captures[0].bytes, ticks, may_be_gone=not is_first)
 
     def _look_at_failure(self, history: History, error: BaseException) -> None:
         seen, entries, moment = self.seen, entries_of(error), history.ledger.failures()[-1]
@@ -249,8 +251,8 @@ class Watcher:
             seen, place = self.seen, location(frames.telling_frame(refusal.stack))
             if refusal.node:
                 self._steps.passes.excuse()
-            if self.recorder.coasting:
-                self.recorder.coasting.on_failure(() if refusal.node else refusal.stack)
+            if self.recorder.stack_sampling:
+                self.recorder.stack_sampling.on_failure(() if refusal.node else refusal.stack)
             if place not in seen.caught:
                 self._note_host_bytes()
                 changed = differences(seen.usual_variables, tensor_variables(stack))

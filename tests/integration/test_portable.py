@@ -9,7 +9,7 @@ import pytest
 from benchmarks import portable_accuracy as accuracy
 from oomdoc.record.cards import find_card
 from oomdoc.record.options import Options
-from oomdoc.search.devices import Bench
+from oomdoc.search.devices import Devices
 from oomdoc.system.units import GIB, MIB
 from oomdoc.trials.outcome import MEMORY, MODEL
 from oomdoc.trials.runner import Listener
@@ -145,9 +145,9 @@ def run_case(tmp_path_factory):
     path = tmp_path_factory.mktemp("portable") / "cases.py"
     path.write_text(CASES)
     options = Options(str(path), size=(1,), engine="portable")
-    with Bench(options, Listener(), Model()) as bench:
-        bench.start()
-        yield lambda name: bench.judge.run(dataclasses.replace(options, batch=100 + CASE_NAMES.index(name)))
+    with Devices(options, Listener(), Model()) as devices:
+        devices.start()
+        yield lambda name: devices.verdict_runner.run(dataclasses.replace(options, batch=100 + CASE_NAMES.index(name)))
 
 
 @pytest.mark.parametrize("name", CASE_NAMES[:-3])
@@ -209,9 +209,11 @@ def trials_without_fork(monkeypatch, path, trials, printed, engine="portable"):
     monkeypatch.setenv("OOMDOC_NO_FORK", "1")
     monkeypatch.setenv("OOMDOC_DEBUG", "1")  # which passes on what every trial prints
     options = Options(str(path), size=(1,), engine=engine)
-    with Bench(options, Listener(on_output=printed.append), Model()) as bench:
-        bench.start()
-        return [bench.judge.run(dataclasses.replace(options, batch=batch), detailed=True) for batch in trials]
+    with Devices(options, Listener(on_output=printed.append), Model()) as devices:
+        devices.start()
+        return [
+            devices.verdict_runner.run(dataclasses.replace(options, batch=batch), detailed=True) for batch in trials
+        ]
 
 
 LOGGING_MODEL = """

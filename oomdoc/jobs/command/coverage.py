@@ -3,45 +3,49 @@
 from oomdoc.jobs.command.gauge import is_growing
 from oomdoc.jobs.command.loaders import Loaders
 from oomdoc.jobs.command.plan import Scan
+from oomdoc.jobs.command.stop_rule import Pass, StopRule
 from oomdoc.jobs.command.switches import Place
-from oomdoc.jobs.command.tour import Pass, Tour
 from oomdoc.record.schema import Coverage
 from oomdoc.system.units import counted, format_bytes
 
 
-def coverage_of(tour: Tour, loaders: Loaders, has_finished: bool, tolerated_error: str | None) -> Coverage:
+def coverage_of(stop_rule: StopRule, loaders: Loaders, has_finished: bool, tolerated_error: str | None) -> Coverage:
     """`has_finished` if the script came to its own end."""
-    is_whole = has_finished and not any(each.is_cut for each in tour.passes)
-    has_next_epoch = tour.epoch_ended_after is not None and tour.steps > tour.epoch_ended_after
-    tried = [counted(tour.steps, "training step") if tour.steps else counted(tour.calls, "call") + " of a model"]
-    tried += ["validation"] if tour.validated_after is not None else []
+    is_whole = has_finished and not any(each.is_cut for each in stop_rule.passes)
+    has_next_epoch = stop_rule.epoch_ended_after is not None and stop_rule.steps > stop_rule.epoch_ended_after
+    tried = [
+        counted(stop_rule.steps, "training step")
+        if stop_rule.steps
+        else counted(stop_rule.calls, "call") + " of a model"
+    ]
+    tried += ["validation"] if stop_rule.validated_after is not None else []
     tried += ["the next epoch"] if has_next_epoch else []
-    missed = [] if tour.steps else ["training, since the script took no step"]
-    if not has_finished and tour.steps:
-        missed += _not_reached(tour, loaders)
+    missed = [] if stop_rule.steps else ["training, since the script took no step"]
+    if not has_finished and stop_rule.steps:
+        missed += _not_reached(stop_rule, loaders)
     if tolerated_error:
         missed.append(f"what follows an error, which a shortened epoch may have caused: {tolerated_error}")
-    for each in {each.loader.dataset_id: each for each in tour.passes if each.trains or each.evaluates}.values():
+    for each in {each.loader.dataset_id: each for each in stop_rule.passes if each.trains or each.evaluates}.values():
         said, unseen = _samples(each.loader.scan, each.loader.batch or 1, each.loader.place)
         tried += said
         missed += [] if is_whole else unseen
-    if leaking := max(tour.passes, key=lambda each: each.projected_bytes, default=None):
+    if leaking := max(stop_rule.passes, key=lambda each: each.projected_bytes, default=None):
         tried += _projection(leaking)
-    if not has_finished and is_growing(tour.resting_bytes) and not (leaking and leaking.projected_bytes):
+    if not has_finished and is_growing(stop_rule.resting_bytes) and not (leaking and leaking.projected_bytes):
         missed.append("later steps, which need more: memory grew in each one")
     return Coverage(
         tried=tuple(dict.fromkeys([*tried, *(["to the script's end"] if is_whole else [])])),
         missed=tuple(dict.fromkeys(missed)),
-        in_validation=tour.is_validating,
-        steps=tour.steps,
+        in_validation=stop_rule.is_validating,
+        steps=stop_rule.steps,
     )
 
 
-def _not_reached(tour: Tour, loaders: Loaders) -> list[str]:
+def _not_reached(stop_rule: StopRule, loaders: Loaders) -> list[str]:
     missed = [f"the loader{_at(each.place)}, which was not reached" for each in loaders.unused()]
-    if tour.validated_after is None and not missed:
+    if stop_rule.validated_after is None and not missed:
         missed.append("validation, since none followed the training steps")
-    if tour.epoch_ended_after is None:
+    if stop_rule.epoch_ended_after is None:
         missed.append("later batches, since they come from no DataLoader")
     return missed
 

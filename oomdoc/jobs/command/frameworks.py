@@ -7,8 +7,8 @@ from typing import Any
 
 from oomdoc.compat import patches
 from oomdoc.jobs.command.loaders import Loaders
+from oomdoc.jobs.command.stop_rule import STEPS_A_PASS
 from oomdoc.jobs.command.switches import SETTING, Switch
-from oomdoc.jobs.command.tour import STEPS_A_PASS
 from oomdoc.system import frames
 
 Values = dict[str, Any]

@@ -13,8 +13,8 @@ from torch.utils.data import BatchSampler, IterableDataset
 from oomdoc.compat import patches
 from oomdoc.jobs.command.plan import Scan
 from oomdoc.jobs.command.samples import scan
+from oomdoc.jobs.command.stop_rule import Pass, StopRule
 from oomdoc.jobs.command.switches import Place
-from oomdoc.jobs.command.tour import Pass, Tour
 from oomdoc.system import frames
 
 _DISTINCT_SAMPLES = 16  # in a batch, where all are alike and slow to load
@@ -32,14 +32,16 @@ class Loader:
 
 
 class Loaders:
-    def __init__(self, tour: Tour, scans: Mapping[tuple[str, int], Scan] | None, batches: Mapping[int, int]) -> None:
+    def __init__(
+        self, stop_rule: StopRule, scans: Mapping[tuple[str, int], Scan] | None, batches: Mapping[int, int]
+    ) -> None:
         """Without `scans`, each data set is scanned at its first use. `batches` are to be replaced, wherever given."""
         self.made: list[Loader] = []
         self.scans, self._may_scan = dict(scans or {}), scans is None
-        self._tour, self._batches = tour, batches
+        self._stop_rule, self._batches = stop_rule, batches
         self._known: weakref.WeakKeyDictionary[Any, Loader] = weakref.WeakKeyDictionary()
         self._cut_classes: set[type] = set()
-        tour.has_unused_loader = lambda: bool(self.unused())
+        stop_rule.has_unused_loader = lambda: bool(self.unused())
         patches.LOADER_INIT.wrap(self._make)
         patches.BATCH_SAMPLER_INIT.wrap(self._make_sampler)
         patches.LOADER_ITERATOR.wrap(_start_few_workers)
@@ -78,7 +80,7 @@ class Loaders:
         if not known or next(each for each in type(loader).__mro__ if "__iter__" in vars(each)) is not owner:
             return start(loader)
         known.is_used = True
-        return _Cut(start(loader), self._tour.open_pass(known, _length(loader)))
+        return _Cut(start(loader), self._stop_rule.open_pass(known, _length(loader)))
 
     def _scan_of(self, loader: Any) -> Scan | None:
         dataset, known = loader.dataset, self._known.get(loader)

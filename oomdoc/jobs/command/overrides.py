@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from oomdoc.compat import patches
-from oomdoc.fixes.registry import every_technique
+from oomdoc.fixes.registry import every_fix
 from oomdoc.jobs.command.plan import ScriptOptions, ScriptPlan
 from oomdoc.jobs.command.program import Statement
 from oomdoc.jobs.command.switches import (
@@ -49,7 +49,7 @@ def arguments_with(arguments: Sequence[str], turned: Mapping[Switch, Any]) -> li
 def wanted_names(options: Options) -> re.Pattern[str]:
     """Those that a knob or a technique could go by."""
     patterns = [BATCH_NAMES, SIZE_NAMES, re.escape(name_of(options.vary or ""))]
-    return re.compile("|".join(filter(None, [*patterns, *(each.switch_names for each in every_technique())])))
+    return re.compile("|".join(filter(None, [*patterns, *(each.switch_names for each in every_fix())])))
 
 
 def literal_switches(statements: Sequence[Statement], names: re.Pattern[str]) -> list[Switch]:

@@ -42,7 +42,7 @@ class Scan:
 
 
 @dataclass(frozen=True)
-class Route:
+class StopPoint:
     """How far a trial has to go to see all that the first run saw."""
 
     trains: bool = True
@@ -65,7 +65,7 @@ class ScriptPlan:
     batch_knob: Switch | None = None
     size_knob: Switch | None = None
     scans: Mapping[tuple[str, int], Scan] = field(default_factory=dict)  # by a data set's class and length
-    route: Route = Route()
+    stop_point: StopPoint = StopPoint()
     shared_start: SharedStart = SharedStart()
     input_shape: tuple[int, ...] = ()  # the largest that the trained model was given
     input_bytes: int = 0
@@ -79,7 +79,7 @@ class ScriptPlan:
 
 
 @dataclass(frozen=True)
-class Visit:
+class TrialCoverage:
     """What one trial of a script covered."""
 
     coverage: Coverage

@@ -61,7 +61,8 @@ def run_script(request: Request, choice: Choice, should_stop: Callable[[], bool]
             choice=dataclasses.replace(choice, index=0),
             max_steps=request.max_steps,
             # With a cap the job is fuller than its card says, and a snapshot is read without oomdoc's help.
-            may_coast=choice.engine.is_real and not (request.records_every_step or choice.cap_bytes or snapshot_path),
+            may_sample_stacks=choice.engine.is_real
+            and not (request.records_every_step or choice.cap_bytes or snapshot_path),
             record_path=scratch / "record",
             snapshot_path=snapshot_path,
             owner_pid=os.getpid(),

@@ -23,7 +23,7 @@ from oomdoc.trials.run import lifeline
 
 if TYPE_CHECKING:
     from oomdoc.trials.run.session import Session
-    from oomdoc.watcher.stack_sampling import Coasting
+    from oomdoc.watcher.stack_sampling import StackSampling
 
 _SAME_SIGNAL_SECONDS = 1.0  # one that is sent to each process by name also comes through oomdoc
 _STEP_SECONDS = 3.0  # how long a last call waits for the end of a step
@@ -35,7 +35,7 @@ class ScriptJob:
     is_module: bool
     choice: Choice
     max_steps: int | None
-    may_coast: bool
+    may_sample_stacks: bool
     record_path: Path
     snapshot_path: Path | None
     owner_pid: int
@@ -76,21 +76,21 @@ class _Script:
 
     def _on_torch(self) -> None:
         from oomdoc.compat import cuda
-        from oomdoc.watcher.stack_sampling import Coasting
+        from oomdoc.watcher.stack_sampling import StackSampling
 
         choice = self._job.choice
         choice.engine.prepare()
         choice.engine.insert(choice.card)
-        coasting = Coasting() if self._job.may_coast else None
-        cuda.when_started(lambda: self._start_watching(coasting))
+        stack_sampling = StackSampling() if self._job.may_sample_stacks else None
+        cuda.when_started(lambda: self._start_watching(stack_sampling))
 
-    def _start_watching(self, coasting: "Coasting | None") -> None:
+    def _start_watching(self, stack_sampling: "StackSampling | None") -> None:
         from oomdoc.trials.run.session import Session
 
         if os.getpid() == self._pid:
             choice = self._job.choice
             meter = choice.engine.open(choice.card, _first_device(), choice.cap_bytes, is_ours=False)
-            self._session = Session(meter, choice, self._on_step, coasting)
+            self._session = Session(meter, choice, self._on_step, stack_sampling)
 
     def _on_last_call(self) -> None:
         """In a thread of its own. Between steps is the safer moment, but the script may take no more of them."""

@@ -22,7 +22,7 @@ from oomdoc.trials.run.cards import with_other_cards
 from oomdoc.watcher.cards import OtherCards
 from oomdoc.watcher.conclusion import Stretch, conclude
 from oomdoc.watcher.failures import out_of_memory_in
-from oomdoc.watcher.stack_sampling import Coasting
+from oomdoc.watcher.stack_sampling import StackSampling
 from oomdoc.watcher.watcher import Watcher
 
 _active: "Session | None" = None
@@ -36,10 +36,10 @@ class Session:
         meter: Meter,
         choice: Choice,
         on_step: Callable[[int], None] | None = None,
-        coasting: Coasting | None = None,
+        stack_sampling: StackSampling | None = None,
     ) -> None:
         global _active
-        self._watcher, self._choice, _active = Watcher(meter, on_step, coasting), choice, self
+        self._watcher, self._choice, _active = Watcher(meter, on_step, stack_sampling), choice, self
         self._other_cards = OtherCards(self._watcher.recorder, self._open_card)
 
     def record(

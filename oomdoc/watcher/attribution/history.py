@@ -54,8 +54,8 @@ class History:
         self.model_methods = recorder.model_methods
         self.module_ids_in, self.module_types_in = recorder.markers.module_ids_in, recorder.markers.module_types_in
         self._clock_at_start = recorder.meter.clock() - len(self.ledger.allocations)
-        if recorder.coasting:
-            recorder.coasting.lend_stacks(self.ledger, self._clock_at_start)
+        if recorder.stack_sampling:
+            recorder.stack_sampling.lend_stacks(self.ledger, self._clock_at_start)
         self.marks, self.host_bytes = list(recorder.marks), recorder.host_bytes
         self._mark_events = [self.first_event_after(mark.clock) for mark in self.marks]
         self._backward_events = [

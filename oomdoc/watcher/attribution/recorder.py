@@ -16,7 +16,7 @@ from oomdoc.watcher.attribution.host import host_bytes
 from oomdoc.watcher.attribution.markers import ModuleMarkers
 from oomdoc.watcher.attribution.precedents import Precedents
 from oomdoc.watcher.attribution.sharding import master_weights
-from oomdoc.watcher.stack_sampling import Coasting
+from oomdoc.watcher.stack_sampling import StackSampling
 from oomdoc.watcher.weights import scales_of, weights_in
 
 SETUP, INPUT, FORWARD, INFERENCE, BACKWARD, OPTIMIZER = (
@@ -74,8 +74,8 @@ class ModuleName(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, meter: Meter, max_events: int, coasting: Coasting | None = None) -> None:
-        self.meter, self.coasting = meter, coasting
+    def __init__(self, meter: Meter, max_events: int, stack_sampling: StackSampling | None = None) -> None:
+        self.meter, self.stack_sampling = meter, stack_sampling
         self.marks: deque[Mark] = deque([Mark(0, SETUP, 0)], maxlen=_MAX_MARKS)
         self.labels: deque[Label] = deque()
         self.state_labels: deque[Label] = deque(maxlen=24)

@@ -10,7 +10,7 @@ from oomdoc.findings.gradients import MIN_NEEDLESS_BYTES
 from oomdoc.watcher.holders import graphs
 from oomdoc.watcher.holders.references import Reach
 from oomdoc.watcher.observations import NeedlessGraph, Observations
-from oomdoc.watcher.steps.tracker import StepFinder
+from oomdoc.watcher.steps.tracker import StepTracker
 from oomdoc.watcher.usage import UsageTracker
 from oomdoc.watcher.weights import optimized_weights
 
@@ -20,7 +20,7 @@ _FOLLOWED_STEPS = 2  # an update by hand may come after the optimizer's, and so 
 
 class NeedlessWatch:
     def __init__(
-        self, steps: StepFinder, addresses_of: Callable[[torch.Tensor], list[int]], seen: Observations
+        self, steps: StepTracker, addresses_of: Callable[[torch.Tensor], list[int]], seen: Observations
     ) -> None:
         self._steps, self._addresses_of, self._seen = steps, addresses_of, seen
         self._unused: graphs.Weights = []

@@ -17,7 +17,7 @@ _MAX_OTHERS = 20
 _WRAPPERS = ("DataParallel", "DeepSpeedEngine")
 
 
-class Census:
+class ModelList:
     def __init__(self) -> None:
         self.parameters = 0  # of the largest model that was trained or, if none was, called
         self.others: tuple[OtherModel, ...] = ()

@@ -28,9 +28,9 @@ from oomdoc.watcher.attribution.recorder import BACKWARD, FORWARD, INFERENCE, IN
 from oomdoc.watcher.evidence import Place
 from oomdoc.watcher.observations import Loop, Observations, StepInput
 from oomdoc.watcher.steps.decoding import is_decoding
-from oomdoc.watcher.steps.models import Census
+from oomdoc.watcher.steps.models import ModelList
 from oomdoc.watcher.steps.passes import MAX_SITES, MEASURED_CALLS, ForwardPasses
-from oomdoc.watcher.steps.train_or_eval import Habits, Purpose
+from oomdoc.watcher.steps.train_or_eval import Purpose, TrainOrEval
 from oomdoc.watcher.weights import weights_in
 
 _MAX_BACKWARDS_PER_STEP = 256
@@ -46,7 +46,7 @@ class Listener(Protocol):
     def on_step(self, loop: Loop, resting_bytes: int) -> None: ...
 
 
-class StepFinder:
+class StepTracker:
     def __init__(self, listener: Listener, recorder: Recorder, seen: Observations) -> None:
         self._listener, self._recorder, self._seen = listener, recorder, seen
         self.models: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()  # has it weights?
@@ -57,11 +57,11 @@ class StepFinder:
         self.passes = ForwardPasses(recorder, seen)
         self._new_peak_bytes = self._newest_model_clock = 0
         self.ticks = 0  # steps of either kind
-        self.census = Census()
+        self.model_list = ModelList()
         self.has_called = self.is_decoding = False
         self._parameters: list[weakref.ref[torch.Tensor]] = []
         self._calls: Counter[int] = Counter()  # in this step and since its last backward, by model
-        self._habits = Habits(self.passes)
+        self._train_or_eval = TrainOrEval(self.passes)
         self._is_learning = False  # a call has been made for the next backward
         self._most_calls_in_training = self._backwards = self._evaluation_steps = self._high_bytes = 0
         self._lead_optimizer, self._others_stepped = 0, set[int]()
@@ -86,7 +86,7 @@ class StepFinder:
         return self._seen.steps + (not self._seen.is_validating)
 
     def outermost_models(self) -> list[nn.Module]:
-        return self.census.whole_models(self._weighty_models())
+        return self.model_list.whole_models(self._weighty_models())
 
     def _weighty_models(self) -> list[nn.Module]:
         return [model for model, has_weights in list(self.models.items()) if has_weights]
@@ -118,14 +118,14 @@ class StepFinder:
         self.is_decoding = is_decoding(args, kwargs)
         if not self.is_decoding:  # beside one token, any prompt would look like a spike
             self._note_input(args, kwargs, place)
-        if coasting := self._recorder.coasting:
-            coasting.on_call((stack, wants_gradients, self._seen.open_input and self._seen.open_input[1].shape))
+        if stack_sampling := self._recorder.stack_sampling:
+            stack_sampling.on_call((stack, wants_gradients, self._seen.open_input and self._seen.open_input[1].shape))
         if not wants_gradients:
             return call(model, args, kwargs)
         return self.passes.follow(model, call, args, kwargs, place, stack)
 
     def _place_in_step(self, model: nn.Module, stack: object, wants_gradients: bool) -> None:
-        seen, purpose = self._seen, self._habits.purpose_of(model, stack, wants_gradients)
+        seen, purpose = self._seen, self._train_or_eval.purpose_of(model, stack, wants_gradients)
         learns = purpose is Purpose.LEARNING
         self._calls[id(model)] += 1
         # One line may serve both phases, and an evaluation may have forgotten both eval() and no_grad.
@@ -137,11 +137,13 @@ class StepFinder:
             self._end_step(stack, is_training=False)
             self._evaluation_site = stack
         self._calls[id(model)] = self._calls[id(model)] or 1
-        self._habits.note(model, stack, wants_gradients, purpose)
+        self._train_or_eval.note(model, stack, wants_gradients, purpose)
         self._is_learning |= learns
         if seen.training_steps and purpose in (Purpose.LEARNING, Purpose.EVALUATING):
             seen.is_validating = bool(self._evaluation_site) or not self._is_learning
-            seen.saw_validation |= seen.is_validating and not wants_gradients and self._habits.is_validated(model)
+            seen.saw_validation |= (
+                seen.is_validating and not wants_gradients and self._train_or_eval.is_validated(model)
+            )
 
     def _has_weights(self, model: nn.Module) -> bool:
         try:
@@ -159,11 +161,11 @@ class StepFinder:
                 self.find_optimizers()
             if known:
                 self._newest_model_clock = self._recorder.meter.clock()
-                is_early = self.census.search()
+                is_early = self.model_list.search()
                 self._list_parameters()
                 if is_early:  # by the time of the next look it may be gone
                     self._recorder.label_state(self.outermost_models(), list(self.optimizers))
-                    self._recorder.note_spare_models(self.census.spare_models(self._weighty_models()))
+                    self._recorder.note_spare_models(self.model_list.spare_models(self._weighty_models()))
         return known
 
     def find_optimizers(self) -> bool:
@@ -177,7 +179,7 @@ class StepFinder:
         parameters += [each for optimizer in self.optimizers for each in weights_in(optimizer)]
         distinct = {id(each): each for each in parameters if not nn.parameter.is_lazy(each)}.values()
         self._parameters = [weakref.ref(each) for each in distinct]
-        self.census.count(self._weighty_models(), self.optimizers)
+        self.model_list.count(self._weighty_models(), self.optimizers)
 
     def _is_evaluating(self, model: nn.Module, learns: bool) -> bool:
         """A model may well be called several times in one training step: a recurrent cell, or twin inputs."""
@@ -285,7 +287,7 @@ class StepFinder:
         self.ticks += 1
         self.passes.end_step()
         self._calls.clear()
-        self._habits.end_step(is_training)
+        self._train_or_eval.end_step(is_training)
         self._backwards, self._evaluation_site, self._is_learning = 0, None, False
         seen.training_steps += is_training
         self._evaluation_steps += not is_training

@@ -19,7 +19,7 @@ class Purpose(enum.Enum):
     EVALUATING = enum.auto()
 
 
-class Habits:
+class TrainOrEval:
     def __init__(self, passes: ForwardPasses) -> None:
         self._passes = passes
         self._learners: weakref.WeakSet[nn.Module] = weakref.WeakSet()

@@ -29,7 +29,7 @@ from oomdoc.jobs.model.loading.discovery import Finder, Found
 from oomdoc.jobs.model.loading.importing import Source, import_file
 from oomdoc.jobs.model.loading.sandbox import Flags, TrainingStarted, sandbox
 from oomdoc.jobs.model.loading.targets import LIBRARIES, split_target
-from oomdoc.jobs.model.loading.trainer_wrappers import without_front
+from oomdoc.jobs.model.loading.trainer_wrappers import without_trainer_wrapper
 from oomdoc.jobs.plan import Size
 from oomdoc.record.options import Options
 from oomdoc.record.schema import Guess, LeftOut
@@ -57,7 +57,7 @@ class Target:
         model = self.build()
         model = uncompiled(model)  # compiling is for --compile to ask
         model = model.module if isinstance(model, nn.DataParallel) else model
-        model = without_front(model, self.notes)
+        model = without_trainer_wrapper(model, self.notes)
         lightning.complete(model)
         return model
 

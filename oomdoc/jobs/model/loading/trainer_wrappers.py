@@ -11,7 +11,7 @@ from oomdoc.jobs.model.inputs.layouts import named_parameters
 _MODE = re.compile(r"(\w*mode|(is_?)?train(ing)?|flag)$")
 
 
-def without_front(model: nn.Module, notes: list[str]) -> nn.Module:
+def without_trainer_wrapper(model: nn.Module, notes: list[str]) -> nn.Module:
     """The network to probe, on which `train(mode)` is safe to call."""
     name = type(model).__name__
     if _starts_a_job(model):

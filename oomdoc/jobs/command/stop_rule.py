@@ -14,7 +14,7 @@ from oomdoc.compat.tensors import tree_leaves
 from oomdoc.engines.meter import STEPS_TO_SETTLE
 from oomdoc.jobs.command.gauge import STEPS_TO_PROVE_GROWTH, Gauge, is_growing
 from oomdoc.jobs.command.live import LiveScript, core_of
-from oomdoc.jobs.command.plan import Route
+from oomdoc.jobs.command.plan import StopPoint
 from oomdoc.jobs.command.switches import Place
 from oomdoc.jobs.model.blocks import pick_blocks
 from oomdoc.jobs.model.libraries.traits import predicts_next_token
@@ -47,35 +47,35 @@ class OptimizerUse(NamedTuple):
 class Pass:
     """One time through a loader."""
 
-    def __init__(self, tour: "Tour", loader: "Loader", length: int | None) -> None:
-        self._tour, self.loader, self.length = tour, loader, length
+    def __init__(self, stop_rule: "StopRule", loader: "Loader", length: int | None) -> None:
+        self._stop_rule, self.loader, self.length = stop_rule, loader, length
         self.batches = 0
         self.is_open, self.is_cut, self.trains = True, False, False
-        self.follows_training = tour.steps > 0
+        self.follows_training = stop_rule.steps > 0
         self.resting_bytes: list[int] = []  # after each step or, where it does not train, each batch
         self.projected_bytes = 0
-        self._calls, self._backwards = tour.calls, tour.backwards
-        self._started, self._start_bytes = time.monotonic(), tour.allocated_bytes()
+        self._calls, self._backwards = stop_rule.calls, stop_rule.backwards
+        self._started, self._start_bytes = time.monotonic(), stop_rule.allocated_bytes()
 
     @property
     def evaluates(self) -> bool:
-        return not self.trains and (bool(self.resting_bytes) or self._tour.calls > self._calls)
+        return not self.trains and (bool(self.resting_bytes) or self._stop_rule.calls > self._calls)
 
     def wants_more(self) -> bool:
-        tour = self._tour
-        tour.check_for_caught_error()
+        stop_rule = self._stop_rule
+        stop_rule.check_for_caught_error()
         if not self.is_open:
             return False
-        if not self.trains and tour.backwards > self._backwards:
-            self.trains, self.resting_bytes = True, self.resting_bytes[-1:] if tour.steps else []
-        elif not self.trains and tour.calls > self._calls and tour.gauge:
-            self._calls = tour.calls
-            self.resting_bytes.append(tour.gauge.end_step())
+        if not self.trains and stop_rule.backwards > self._backwards:
+            self.trains, self.resting_bytes = True, self.resting_bytes[-1:] if stop_rule.steps else []
+        elif not self.trains and stop_rule.calls > self._calls and stop_rule.gauge:
+            self._calls = stop_rule.calls
+            self.resting_bytes.append(stop_rule.gauge.end_step())
         if self._has_enough() and self.batches != self.length:
             self.close(is_cut=True)
             return False
         self.batches += 1
-        tour.latest_pass = self
+        stop_rule.latest_pass = self
         return True
 
     def after_step(self, resting_bytes: int) -> None:
@@ -85,29 +85,31 @@ class Pass:
 
     def close(self, is_cut: bool) -> None:
         self.is_open, self.is_cut = False, is_cut
-        if is_cut and self.length and self._tour.gauge and is_growing(self.resting_bytes):
+        if is_cut and self.length and self._stop_rule.gauge and is_growing(self.resting_bytes):
             steps_left = (self.length - self.batches) * len(self.resting_bytes) // self.batches
-            self.projected_bytes = self._tour.gauge.project(self.resting_bytes, steps_left)
-        self._tour.on_pass_end(self)
+            self.projected_bytes = self._stop_rule.gauge.project(self.resting_bytes, steps_left)
+        self._stop_rule.on_pass_end(self)
 
     def _has_enough(self) -> bool:
         if not self.trains and not self.resting_bytes:
-            is_filling = self._tour.allocated_bytes() > self._start_bytes
+            is_filling = self._stop_rule.allocated_bytes() > self._start_bytes
             return self.batches > 1 and not is_filling and time.monotonic() - self._started > _IDLE_PASS_SECONDS
         if self.trains and self.batches > _MAX_BATCHES_A_STEP * (1 + len(self.resting_bytes)):
             return True
         parts = len(self.loader.scan.rankings) if self.loader.scan else 0
         wanted = STEPS_TO_PROVE_GROWTH if is_growing(self.resting_bytes) else max(STEPS_A_PASS, 1 + parts)
-        if self.trains and self._tour.is_unsettled:
+        if self.trains and self._stop_rule.is_unsettled:
             return False
-        return len(self.resting_bytes) >= wanted and (not self.trains or self._tour.have_all_stepped())
+        return len(self.resting_bytes) >= wanted and (not self.trains or self._stop_rule.have_all_stepped())
 
 
-class Tour:
-    """With a route it goes as far as that says. Without one it explores, and works the route out."""
+class StopRule:
+    """With a stop_point it goes as far as that says. Without one it explores, and works the stop_point out."""
 
-    def __init__(self, script: LiveScript, route: Route | None, end: Callable[[Exception | None], NoReturn]) -> None:
-        self._script, self._route, self._end = script, route, end
+    def __init__(
+        self, script: LiveScript, stop_point: StopPoint | None, end: Callable[[Exception | None], NoReturn]
+    ) -> None:
+        self._script, self._stop_point, self._end = script, stop_point, end
         self.gauge: Gauge | None = None  # once CUDA has started
         self.has_unused_loader: Callable[[], bool] = lambda: False
         self.calls = self.backwards = self.steps = self.least_steps = 0
@@ -182,7 +184,7 @@ class Tour:
             self._note_validation()
         if model not in self._model and (weights := _weights(model)) > self._most_weights:
             self._model, self._most_weights, self.input_bytes = weakref.WeakSet([model]), weights, 0
-            self.traits = self.traits if self._route else _traits(core_of(model))
+            self.traits = self.traits if self._stop_point else _traits(core_of(model))
             self.is_adapted = hasattr(core_of(model), "peft_config") or hasattr(model, "peft_config")
             self.is_quantized = getattr(core_of(model), "is_quantized", False)
         if model in self._model and not self.is_validating and (torch.is_grad_enabled() or not self._script.optimizers):
@@ -236,9 +238,9 @@ class Tour:
         least_steps = STEPS_TO_PROVE_GROWTH if is_unproven else 2 if self.has_long_steps else STEPS_A_PASS + 1
         if self.steps < least_steps or not self.have_all_stepped() or self.is_unsettled:
             return False
-        if self._route:
-            is_waiting = self._route.reaches_validation and self.validated_after is None
-            return not is_waiting and self.steps >= self._route.least_steps
+        if self._stop_point:
+            is_waiting = self._stop_point.reaches_validation and self.validated_after is None
+            return not is_waiting and self.steps >= self._stop_point.least_steps
         if not self._deadline:
             seconds = _HOPEFUL_SECONDS if self.has_unused_loader() else _EXPLORING_SECONDS
             self._deadline = time.process_time() + max(
