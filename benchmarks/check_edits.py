@@ -18,7 +18,7 @@ from oomdoc.check.compare import Comparison, compare
 from oomdoc.check.limits import Limits
 from oomdoc.record import record_json
 from oomdoc.record.options import Options
-from oomdoc.search.probe import probe
+from oomdoc.search.commands import probe
 
 SAMPLES = Path(__file__).resolve().parent.parent / "sample_models"
 CARD = "RTX 3090"

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from oomdoc.engines.virtual import build
+from oomdoc.jobs.kinds import Model
 from oomdoc.messages.reading import read_failure
 from oomdoc.record.options import Options
 from oomdoc.search.devices import Devices
@@ -19,7 +20,6 @@ from oomdoc.system.errors import MeasureError
 from oomdoc.system.units import GIB, MIB
 from oomdoc.trials.outcome import Outcome
 from oomdoc.trials.runner import Listener
-from oomdoc.trials.subjects import Model
 
 ROOT = Path(__file__).resolve().parent.parent
 MODELS, SCRIPT, RESNET = "benchmarks/gpu_check_models.py", "benchmarks/gpu_check_script.py", "sample_models/resnet50.py"

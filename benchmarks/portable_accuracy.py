@@ -7,6 +7,7 @@ It needs the virtual device. Exits 1 if the allocated peak is off by over 2% at 
 
 import argparse
 import dataclasses
+import functools
 import os
 import pickle
 import re
@@ -17,14 +18,16 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NoReturn
 
 from oomdoc.engines.choose import BY_NAME
 from oomdoc.engines.launch import Launch
+from oomdoc.fixes.registry import every_fix
+from oomdoc.jobs.kinds import Model
 from oomdoc.record.cards import Card, find_card, unlimited
 from oomdoc.record.options import Options
 from oomdoc.trials.outcome import Outcome
-from oomdoc.trials.protocol import Job, Trial
-from oomdoc.trials.subjects import Model
+from oomdoc.trials.protocol import Leave, TrialRequest, WorkerSetup
 
 ROOT = Path(__file__).resolve().parent.parent
 MEDIAN_TARGET, WORST_TARGET = 0.02, 0.10
@@ -99,42 +102,47 @@ def serve(file: str) -> None:
     import torch
     import torch._dynamo
 
-    from oomdoc.trials.model import ModelTrials
+    from oomdoc.trials.trial import Trial
 
     name, cases, card = pickle.loads(Path(file).read_bytes())
     BY_NAME[name].prepare()
     torch.set_num_threads(1)
 
-    def measure(options: Options) -> Outcome:
-        trials = ModelTrials(Job(BY_NAME[name], Model(), options, scratch=""), None)
-        trials.preload()
+    def measure(options: Options, _: Leave) -> Outcome:
+        setup = WorkerSetup(BY_NAME[name], Model(), options, scratch="", fixes=every_fix())
+        job = setup.job.open(setup.engine, options, setup.fixes)
+        job.preload()
 
-        def run(trial: Trial) -> Outcome:
-            return _forked(trials.run, trial)
+        def run(request: TrialRequest) -> Outcome:
+            return _forked(lambda leave: Trial(setup, job, request, leave).run())
 
-        if not (plan := (outcome := run(Trial(options, unlimited(card)))).plan):
+        if not (plan := (outcome := run(TrialRequest(options, unlimited(card)))).plan):
             return outcome
         return run(
-            Trial(dataclasses.replace(options, batch=plan.batch, size=plan.size), card, plan=plan, detailed=True)
+            TrialRequest(dataclasses.replace(options, batch=plan.batch, size=plan.size), card, plan=plan, detailed=True)
         )
 
     for library in {each.target.partition(":")[0] for each in cases} & LIBRARY_MODELS.keys():
         __import__({"hf": "transformers.modeling_utils"}.get(library, library))
-    Path(file).write_bytes(pickle.dumps([_forked(measure, options) for options in cases]))
+    Path(file).write_bytes(pickle.dumps([_forked(functools.partial(measure, options)) for options in cases]))
 
 
-def _forked(function: Callable[..., Outcome], *args: object) -> Outcome:
-    from oomdoc.watcher.failures import outcome_of_error
+def _forked(function: Callable[[Leave], Outcome]) -> Outcome:
+    """The function may return its outcome, or leave with it."""
+    from oomdoc.trials.errors import outcome_of_error
 
     with tempfile.TemporaryFile() as file:
+
+        def leave(outcome: Outcome) -> NoReturn:
+            pickle.dump(outcome, file)
+            file.flush()
+            os._exit(0)
+
         if not (pid := os.fork()):
             try:
-                pickle.dump(function(*args), file)
+                leave(function(leave))
             except BaseException as failure:
-                pickle.dump(outcome_of_error(failure), file)
-            finally:
-                file.flush()
-                os._exit(0)
+                leave(outcome_of_error(failure))
         os.waitpid(pid, 0)
         file.seek(0)
         return pickle.load(file)

@@ -33,9 +33,9 @@ def probe(
     The keywords are that command's flags and hooks. A job that does not fit is a result, in `record.fits`;
     `OomdocError` is raised where the command would exit with 2 or 3.
     """
-    from oomdoc.search.probe import probe as run_probe
+    from oomdoc.jobs.kinds import Model
+    from oomdoc.search.commands import probe as run_probe
     from oomdoc.trials.runner import Listener
-    from oomdoc.trials.subjects import Model
 
     debug.start_logging()
     options = _options({"size": size, "batch": batch, **flags})

@@ -21,8 +21,9 @@ from pathlib import Path
 
 LIBRARIES = ("torchvision", "lightning", "timm", "transformers.modeling_utils")
 _ALWAYS = (
-    "torch._dynamo", "oomdoc.cli.commands", "oomdoc.check.check", "oomdoc.reports.terminal", "oomdoc.trials.model",
-    "oomdoc.trials.run.session", "oomdoc.trials.script", "oomdoc.engines.virtual.runtime",
+    "torch._dynamo", "oomdoc.cli.commands", "oomdoc.check.check", "oomdoc.reports.terminal", "oomdoc.trials.trial",
+    "oomdoc.trials.run.session", "oomdoc.jobs.command.loaded", "oomdoc.jobs.model.loaded",
+    "oomdoc.engines.virtual.runtime",
 )  # fmt: skip
 _STARTERS = ("oomdoc.trials.client", "oomdoc.trials.run.launch")
 # Under this file's own name, its frames would pass for the user's code.

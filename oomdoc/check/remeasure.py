@@ -14,8 +14,7 @@ from oomdoc.record.options import UNQUANTIZED, Options
 from oomdoc.record.record_json import rebased
 from oomdoc.record.schema import Coverage, Record
 from oomdoc.search.cards import split_cards
-from oomdoc.search.fit import fit
-from oomdoc.search.probe import probe
+from oomdoc.search.commands import fit, probe
 from oomdoc.system.errors import MeasureError, OomdocError
 from oomdoc.trials.runner import Listener
 

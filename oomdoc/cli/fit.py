@@ -30,7 +30,7 @@ def fit(
     It runs the unmodified script in short trials, which change none of your files. oomdoc's flags go before the
     script. In the script's own arguments, {batch} and {size} stand for --batch and --size.
     """
-    from oomdoc.search.fit import fit as run_fit
+    from oomdoc.search.commands import fit as run_fit
 
     if not command[0]:
         raise UsageError("Name a script, such as: oomdoc fit train.py")

@@ -23,7 +23,7 @@ def probe(
     verbose: Verbose = False,
 ) -> None:
     """Measure a model: what fits, where the memory goes, and what helps."""
-    from oomdoc.search.probe import probe as run_probe
+    from oomdoc.search.commands import probe as run_probe
 
     refuse_wrong_file("probe", target)
     output = Output(

@@ -37,6 +37,7 @@ def run(
     """
     from oomdoc.engines.choose import choose
     from oomdoc.jobs.validation import check_options
+    from oomdoc.record.nccl import nccl_notes, with_nccl
     from oomdoc.trials.real import usable_choice
     from oomdoc.trials.run.launch import Request, check, run_script
     from oomdoc.trials.run.ranks import Ranks
@@ -52,6 +53,9 @@ def run(
         output.check(snapshot, SNAPSHOT)
     check_options(options)
     choice = choose(options)
+    if choice.card:
+        card, notes = with_nccl(choice.card, options), (*choice.notes, *nccl_notes(options))
+        choice = dataclasses.replace(choice, card=card, notes=notes)
     request = Request(
         command=tuple(command),
         options=options,

@@ -11,12 +11,11 @@ from oomdoc.engines.engine import Engine
 from oomdoc.engines.portable.engine import PortableEngine
 from oomdoc.engines.virtual import build, ranks
 from oomdoc.engines.virtual.engine import VirtualEngine
-from oomdoc.record.cards import DEFAULT_CARD, NCCL_BYTES, Card, RealCard, capped, find_card
+from oomdoc.record.cards import DEFAULT_CARD, Card, RealCard, capped, find_card
 from oomdoc.record.options import Options
 from oomdoc.record.schema import Device, Process
 from oomdoc.system.errors import MeasureError, UsageError
 from oomdoc.system.units import format_bytes
-from oomdoc.trials.outcome import Outcome
 
 CUDA, VIRTUAL, PORTABLE = CudaEngine(), VirtualEngine(), PortableEngine()
 BY_NAME = {engine.name: engine for engine in (CUDA, VIRTUAL, PORTABLE)}
@@ -81,19 +80,17 @@ def choose(options: Options) -> Choice:
         notes += (f"The {card.name}'s size is an estimate, from cards like it. If you know it, give it with --memory.",)
     if options.ranks and "TORCHELASTIC_RUN_ID" in os.environ:
         raise UsageError("--ranks needs no launcher. Drop torchrun, or drop --ranks.")
-    if (options.ranks or 1) > 1:
-        card = dataclasses.replace(card, context_bytes=card.context_bytes + NCCL_BYTES)
     variables = tuple(ranks.variables(options.gpus, options.ranks).items())
     return Choice(engine, card, assumed=not gpu and not options.memory_bytes, notes=notes, variables=variables)
 
 
-def twin_of(choice: Choice, options: Options, survey: Outcome) -> Choice:
-    """In place of a real card that the survey found torch unable to use."""
-    card = survey.real_card.card if survey.real_card else nvml.card_at(choice.index)
+def twin_of(choice: Choice, options: Options, obstacle: str, real: RealCard | None) -> Choice:
+    """A simulated card in place of a real one that torch cannot use, for the reason in `obstacle`."""
+    card = real.card if real else nvml.card_at(choice.index)
     if not card or options.engine == CUDA.name:
-        raise MeasureError(f"{survey.message}\nMeanwhile, simulate a card with --gpu NAME.")
+        raise MeasureError(f"{obstacle}\nMeanwhile, simulate a card with --gpu NAME.")
     engine, notes = _simulator(None)
-    why = f"{survey.message} So nothing ran on it: these figures are for a simulated {card.name} with no other job."
+    why = f"{obstacle} So nothing ran on it: these figures are for a simulated {card.name} with no other job."
     return Choice(engine, _resized(card, options), notes=(why, *notes))
 
 

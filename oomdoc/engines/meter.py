@@ -1,6 +1,5 @@
 """The allocator's instruments: its counters and its history."""
 
-import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,20 +11,21 @@ from oomdoc.compat.tensors import sparse_parts
 from oomdoc.engines.operations import OperationCall, OperationLog
 from oomdoc.record.cards import RealCard
 from oomdoc.trace.ledger import Ledger
-from oomdoc.trials.outcome import Outcome
-
-STEPS_TO_SETTLE = 12  # the most that a trial takes while its cache churns
 
 
 class Meter:
-    """Reads PyTorch's own CUDA allocator, on a real card or a virtual one."""
+    """Reads PyTorch's own CUDA allocator, on a real card or a virtual one.
+
+    `Engine.open` makes one for each card that a process uses, which starts CUDA. It lasts as long as the process.
+    """
+
+    runs_cuda = True  # so CUDA's kernels can be intercepted, and its allocator reports each refusal
 
     def __init__(self, index: int = 0, context_bytes: int = 0) -> None:
         self.index = index
         self.device = torch.device("cuda", index)
         self._context_bytes = context_bytes
         self._read_stats, self._reset_peaks = self._counters()
-        self._peaks = (0, 0)
         self._operations: OperationLog | None = None
 
     def _counters(self) -> tuple[Callable[[int], dict[str, Any]], Callable[[int], None]]:
@@ -45,18 +45,9 @@ class Meter:
         """The number of allocations so far, which places a moment in the history exactly."""
         return self.stats()["allocation"]["all"]["allocated"]
 
-    def peaks(self) -> tuple[int, int]:
-        """The most bytes ever allocated, and ever reserved."""
-        self.take_peak_bytes()
-        return self._peaks
-
-    def take_peak_bytes(self) -> int:
-        """The most bytes allocated since the last call."""
-        stats = self.stats()
-        allocated_bytes, reserved_bytes = (stats[name]["all"]["peak"] for name in ("allocated_bytes", "reserved_bytes"))
-        self._peaks = max(self._peaks[0], allocated_bytes), max(self._peaks[1], reserved_bytes)
+    def reset_peaks(self) -> None:
+        """Count the allocator's peaks again from now."""
         self._reset_peaks(self.index)
-        return allocated_bytes
 
     def allocated_bytes(self) -> int:
         return self.stats()["allocated_bytes"]["all"]["current"]
@@ -102,7 +93,12 @@ class Meter:
         return None
 
     def end_step(self) -> None:
-        torch.cuda.synchronize(self.device)  # CUDA errors arrive late
+        """Wait for the card, since CUDA's errors arrive late."""
+        torch.cuda.synchronize(self.device)
+
+    def forget_tuning(self) -> bool:
+        """After a first step, give back what cuDNN took to try its algorithms. False if it tried none."""
+        return False
 
     def start_history(self, max_events: int, has_stacks: bool = True) -> None:
         cuda.start_history(max_events, has_stacks)
@@ -144,10 +140,3 @@ class Meter:
             return [tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()]
         except (RuntimeError, ValueError):  # it has no storage of its own
             return []
-
-
-def with_real_card(outcome: Outcome, meter: Meter) -> Outcome:
-    try:
-        return dataclasses.replace(outcome, real_card=meter.describe(), was_full=meter.was_full())
-    except RuntimeError:  # after some errors CUDA answers nothing more
-        return outcome

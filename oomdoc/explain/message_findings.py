@@ -7,7 +7,7 @@ from oomdoc.explain.card import USUAL_CONTEXT_BYTES, Card, card_of
 from oomdoc.explain.logs import Log
 from oomdoc.explain.situations import situation_of
 from oomdoc.explain.stages import stage_of
-from oomdoc.findings.fragmentation import EXPANDABLE_SEGMENTS, FRAGMENTED_SHARE, SEGMENT_ROUNDING_BYTES
+from oomdoc.findings.fragmentation import EXPANDABLE_SEGMENTS
 from oomdoc.messages.formats import ANY_EXCEPTION, MENTION
 from oomdoc.messages.log_lines import squeezed
 from oomdoc.messages.reading import Message
@@ -15,6 +15,7 @@ from oomdoc.messages.reasons import REASONS, SMALLER, WAYS_TO_USE_LESS
 from oomdoc.record.schema import Device, Finding, LineUse, Record
 from oomdoc.system.frames import Frame, telling_frame
 from oomdoc.system.units import GIB, MIB, TIB, format_bytes
+from oomdoc.trace.fragments import FRAGMENTED_SHARE, SEGMENT_ROUNDING_BYTES
 
 _CULPRIT_SHARE = 0.15  # of the card; with less, the job was close to failing anyway
 _LARGER_THAN_ANY_CARD_BYTES = TIB

@@ -15,7 +15,7 @@ _STEP_STAGES = ("forward", "backward", "optimizer")
 _CATEGORIES = {"forward": "forward", "backward": "backward", "optimizer": "optimizer step", "loading": "loading"}
 
 
-class Place(NamedTuple):
+class SourceLine(NamedTuple):
     file: str
     line: int
     function: str
@@ -24,7 +24,7 @@ class Place(NamedTuple):
 class Origin(NamedTuple):
     stage: str | None
     category: str
-    place: Place | None
+    place: SourceLine | None
 
 
 class Origins:
@@ -41,7 +41,7 @@ class Origins:
             return _IN_BACKWARD if in_backward else _UNTRACED
         if (origin := self._by_stack.get(id(frames))) is None:
             stage, frame = stage_of(frames), telling_frame(frames)
-            place = Place(frame["filename"], frame["line"], frame["name"]) if frame else None
+            place = SourceLine(frame["filename"], frame["line"], frame["name"]) if frame else None
             origin = self._by_stack[id(frames)] = Origin(stage, _CATEGORIES.get(stage or "", "elsewhere"), place)
         return origin
 

@@ -6,12 +6,13 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from oomdoc.explain.message_findings import ways_to_use_less
-from oomdoc.explain.origins import Origins, Place
+from oomdoc.explain.origins import Origins, SourceLine
 from oomdoc.explain.snapshots import DeviceHistory
-from oomdoc.findings.fragmentation import SEGMENT_ROUNDING_BYTES, fragmentation
+from oomdoc.findings.fragmentation import finding_for
 from oomdoc.record.schema import Category, Device, Failure, Finding, LineUse, Peak, PhaseStart, Record, TensorUse
 from oomdoc.system.frames import telling_frame
 from oomdoc.system.units import MIB, counted, format_bytes
+from oomdoc.trace.fragments import SEGMENT_ROUNDING_BYTES, fragments_at
 from oomdoc.trace.ledger import Block, Ledger
 
 _NO_PEAK = Peak(0, 0, 0)
@@ -122,8 +123,9 @@ def _failure(ledger: Ledger, moment: int) -> Failure:
 def _cause(ledger: Ledger, moment: int, failure: Failure) -> Finding:
     """A snapshot does not give the card's size, so other processes cannot be told from a small card."""
     requested_bytes, free_bytes = failure.requested_bytes or 0, failure.free_bytes or 0
-    if fragmented := fragmentation(ledger, moment, requested_bytes, free_bytes):
-        return fragmented
+    fragments = fragments_at(ledger, moment, requested_bytes, free_bytes)
+    if fragments:
+        return finding_for(fragments)
     requested, held = format_bytes(requested_bytes), format_bytes(ledger.allocated_at(moment))
     available_bytes = ledger.reserved_at(moment) + free_bytes
     cure = ways_to_use_less("PyTorch", ledger.events[moment]["frames"])
@@ -153,8 +155,8 @@ def _growth(origins: Origins, phases: list[PhaseStart], moment: int) -> Finding 
     floors = [min(levels[len(levels) * part // 4 : len(levels) * (part + 1) // 4]) for part in range(4)]
     if any(later <= earlier for earlier, later in itertools.pairwise(floors)):
         return None
-    kept_bytes: Counter[Place] = Counter()
-    kept_in_steps: defaultdict[Place, set[int]] = defaultdict(set)
+    kept_bytes: Counter[SourceLine] = Counter()
+    kept_in_steps: defaultdict[SourceLine, set[int]] = defaultdict(set)
     for block in ledger.allocations:
         if starts[0] <= block.born < starts[-1] <= block.died and (place := origins.of(block).place):
             kept_bytes[place] += block.bytes

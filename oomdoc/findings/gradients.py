@@ -1,11 +1,14 @@
 """Activations that are kept for no gradient that anyone uses, or that should not have been kept."""
 
-from oomdoc.findings import breakdown
-from oomdoc.findings.case import NOTABLE_SHARE, Case
+from oomdoc.findings.wording import NOTABLE_SHARE
 from oomdoc.record.schema import Finding
 from oomdoc.system.units import MIB, counted, first_few, format_bytes
+from oomdoc.watcher.case import Case
+from oomdoc.watcher.observations import MIN_NEEDLESS_BYTES
 
-_NEEDLESS_SHARE, MIN_NEEDLESS_BYTES = 0.2, 16 * MIB
+_NEEDLESS_SHARE = 0.2
+_CHECKPOINTING_SHARE = 0.25
+_MIN_CHECKPOINTING_BYTES = 16 * MIB
 
 
 def grad_in_eval(case: Case) -> Finding | None:
@@ -57,4 +60,19 @@ def needless_graph(case: Case) -> Finding | None:
 
 
 def checkpointing_off(case: Case) -> Finding | None:
-    return breakdown.checkpointing_off(case.parts)
+    idle = case.parts.idle_checkpointing
+    if not idle or idle.bytes < max(_MIN_CHECKPOINTING_BYTES, _CHECKPOINTING_SHARE * case.peak.allocated_bytes):
+        return None
+    return Finding(
+        "checkpointing_off",
+        f"Checkpointing is switched on in {idle.module}, but not in effect: it keeps {format_bytes(idle.bytes)} "
+        "of activations.",
+        *idle.place,
+        evidence="It ran in eval mode, where checkpointing is skipped. from_pretrained() returns a model in that mode."
+        if idle.in_eval_mode
+        else "The switch is set, and no layer ran under a checkpoint.",
+        cure="Call train() on it, even if it is frozen. To keep dropout off, call eval() on those layers alone."
+        if idle.in_eval_mode
+        else "Use the model's own method, such as gradient_checkpointing_enable(), or torch.utils.checkpoint.",
+        bytes=idle.bytes,
+    )

@@ -2,9 +2,11 @@
 
 import math
 
-from oomdoc.findings.case import Case
+from oomdoc.findings.wording import joined, referral
 from oomdoc.record.schema import Finding
+from oomdoc.system.frames import Place
 from oomdoc.system.units import Shape, format_shape
+from oomdoc.watcher.case import Case, LargeSample
 from oomdoc.watcher.differences import stands_out
 from oomdoc.watcher.observations import StepInput
 
@@ -14,7 +16,24 @@ _TELLING_SIDE = 64  # a smaller one divides a request by chance
 
 
 def input_spike(case: Case) -> Finding | None:
+    if case.trials and case.trials.large_sample:
+        return _of_the_data(case.trials.large_sample, is_short=case.is_short or case.trials.is_overfull)
+    if case.trials and case.trials.chose_samples:  # so any spike is the trial's own doing
+        return None
     return _of_the_model(case) or _of_any_tensor(case)
+
+
+def _of_the_data(sample: LargeSample, is_short: bool) -> Finding:
+    noun = "length" if len(sample.shape) == 1 else "shape"
+    return Finding(
+        "input_spike",
+        f"Sample {sample.index} of {sample.total:,} has the {noun} {format_shape(sample.shape)}, "
+        f"{sample.ratio:.0f} times the usual {format_shape(sample.usual_shape)}. "
+        "The figures are for a batch that holds it.",
+        *(sample.place or Place()),
+        cure="Resize, crop or truncate samples to a limit, or leave that one out.",
+        caution=not is_short,
+    )
 
 
 def _of_the_model(case: Case) -> Finding | None:
@@ -51,7 +70,7 @@ def _of_the_model(case: Case) -> Finding | None:
                 f"{spike.elements / usual.elements:.0f} times the usual {format_shape(usual.shape)}.",
                 *spike.place,
                 evidence=_largest_image(case, spike, *earlier[-1]) if earlier else None,
-                cure=f"{cure} `{case.fit_command}` finds what fits.",
+                cure=joined(cure, referral(case, "{fit} finds what fits.")),
                 step=spike.step,
             )
     return None

@@ -1,35 +1,72 @@
 """Memory that grows from step to step, or waits for the garbage collector."""
 
-import itertools
 import math
 
-from oomdoc.findings.case import NOTABLE_SHARE, Case
 from oomdoc.findings.requests import cure_for_function
-from oomdoc.record.schema import Finding
+from oomdoc.findings.wording import NOTABLE_SHARE
+from oomdoc.record.schema import Finding, LineUse
 from oomdoc.system.units import format_bytes
+from oomdoc.watcher.case import Case
 from oomdoc.watcher.observations import Cycle, Holding, Loop
-from oomdoc.watcher.steps.growth import Growth, growth_of
+from oomdoc.watcher.steps.growth import MIN_GROWTH_BYTES, Growth, growth_of
+from oomdoc.watcher.steps.leaks import Leak, leak_in
 
+_LEAST_STEPS = 3  # in which `has_risen` can see growth
 _VIEW_SHARE = 0.5  # of the memory that it pins
 _GARBAGE_SHARE = 0.25
-_NOTABLY_MORE = 1.2
-_CHANCE_STEPS = 8  # random sizes seldom rise for longer
 _BACKWARD_IN_PARTS = "If they are summed for one backward, call backward() on each part instead: gradients add up."
 
 
 def leak(case: Case) -> Finding | None:
+    found = _reported_leak(case)
+    return _leak_finding(case, found.growth, found.loop, found.holding) if found else _collected_without_steps(case)
+
+
+def growing_lines(case: Case) -> tuple[LineUse, ...] | None:
+    """The lines behind the leak, each with its part of what a step adds. None if the job was too short to tell."""
+    found = _reported_leak(case)
+    if not found:
+        return () if any(loop.steps >= _LEAST_STEPS for loop in case.seen.loops.values()) else None
+    all_gained_bytes = sum(gained_bytes for _, gained_bytes in found.gains)
+    lines = []
+    for holding, gained_bytes in found.gains:
+        step_bytes = round(found.growth.bytes_per_step * gained_bytes / all_gained_bytes)
+        file, line = holding.place
+        lines.append(LineUse(file or "", line or 0, step_bytes, holding.code))
+    return tuple(lines)
+
+
+def _reported_leak(case: Case) -> Leak | None:
+    """The largest that is a fault, and not a collection that the job makes on purpose."""
     seen = case.seen
-    growths = [
-        (growth, loop) for loop in seen.loops.values() if (growth := growth_of(loop.resting.points, case.ran_out))
-    ]
-    for growth, loop in sorted(growths, key=lambda item: -item[0].total_bytes):
-        if seen.last_resting_bytes < growth.first.low_bytes + growth.total_bytes / 2:  # released after the loop
+    growths = [(growth_of(loop.resting.points, case.ran_out), loop) for loop in seen.loops.values()]
+    grown = [(growth, loop) for growth, loop in growths if growth]
+    fills_card = case.ran_out or _is_overfull(case)
+    for growth, loop in sorted(grown, key=lambda pair: -pair[0].total_bytes):
+        if not fills_card and _was_harmless(case, growth, loop):
             continue
-        if case.finished and not loop.is_training and growth.total_bytes < NOTABLE_SHARE * case.peak.allocated_bytes:
-            continue  # a finished evaluation that collected its predictions
-        holding = _grown_holding(case, growth, loop)
-        if holding and (case.ran_out or not _is_on_purpose(case, holding, loop)):
-            return _leak_finding(case, growth, loop, holding)
+        if seen.last_resting_bytes < growth.first.low_bytes + growth.total_bytes / 2 and not _is_overfull(case):
+            continue  # it was released after the loop
+        found = leak_in(seen, loop, growth, case.ran_out, is_minor=case.ran_out and _is_aside(case, growth))
+        if found and (fills_card or not _is_on_purpose(case, found.holding, loop)):
+            return found
+    return None
+
+
+def _is_overfull(case: Case) -> bool:
+    return bool(case.trials and case.trials.is_overfull)
+
+
+def _was_harmless(case: Case, growth: Growth, loop: Loop) -> bool:
+    """Whether the job came to its end with little collected, such as an evaluation's predictions."""
+    if not case.finished:
+        return False
+    least_bytes = MIN_GROWTH_BYTES if loop.is_training else NOTABLE_SHARE * case.peak.allocated_bytes
+    return growth.total_bytes + loop.projected_bytes < least_bytes
+
+
+def _collected_without_steps(case: Case) -> Finding | None:
+    seen = case.seen
     if case.ran_out and seen.holdings and seen.holdings[-1] and not seen.training_steps:
         holding = seen.holdings[-1][0]  # a loop in which no step could be found
         # Within one forward pass, or a chain of them as through a recurrent cell, a list holds mere activations.
@@ -57,55 +94,19 @@ def _is_on_purpose(case: Case, holding: Holding, loop: Loop) -> bool:
 
 def _is_aside(case: Case, growth: Growth) -> bool:
     """Memory ran out because one step took much more than those before it, beside which the growth is small."""
+    if case.trials and case.trials.ran_out_earlier and not case.trials.is_overfull:
+        return True
     jump_bytes = case.needed_bytes - case.seen.earlier_peak_bytes
     return case.ran_out and growth.total_bytes < min(jump_bytes, NOTABLE_SHARE * case.needed_bytes)
 
 
-def _grown_holding(case: Case, growth: Growth, loop: Loop) -> Holding | None:
-    """The variable that gained the most, and never let go. Weights and their state are never one."""
-    seen = case.seen
-    looks = seen.holdings[:-1] if _is_aside(case, growth) else seen.holdings  # that step's own tensors would win
-    gains = []
-    for root in dict.fromkeys(_root(holding.holder) for look in looks for holding in look):
-        sizes = [sum(each.bytes for each in look if _root(each.holder) == root) for look in looks]
-        fullest = max(range(len(sizes)), key=lambda at: (sizes[at], at))
-        holding = next(each for each in looks[fullest] if _root(each.holder) == root)
-        # The last look may come after the script's variables are gone.
-        has_shrunk = any(later < 0.75 * earlier for earlier, later in itertools.pairwise(sizes[:-1]))
-        oldest = [each.oldest_step for look in looks for each in look if each.holder == holding.holder]
-        has_shrunk |= any(0 < earlier < later for earlier, later in itertools.pairwise(oldest))
-        if not has_shrunk or (case.ran_out and fullest == len(sizes) - 1):
-            is_only_look = len(sizes) == 1 and holding.blocks >= 3
-            gains.append((sizes[fullest] - (0 if is_only_look else sizes[0]), holding))
-    gained_bytes, best = max(gains, key=lambda gain: gain[0], default=(0, None))
-    if not best or gained_bytes < growth.total_bytes / 8 or (not best.holder and seen.cycle):
-        return None
-    is_made_anew = best.old_bytes < best.bytes / 2
-    return None if is_made_anew and _inputs_explain(case, growth, loop, gained_bytes / max(1, best.bytes)) else best
-
-
-def _inputs_explain(case: Case, growth: Growth, loop: Loop, gained_share: float) -> bool:
-    """Whether the inputs grew, or vary enough for a short or slight rise to be chance."""
-    first, largest = loop.first_input, loop.largest_input
-    if not first or not largest or not largest.elements:
-        return False
-    varying_share = 1 - min(each.elements for each in loop.recent_inputs) / largest.elements
-    is_weak = growth.last.step - growth.first.step <= _CHANCE_STEPS or _is_aside(case, growth)
-    is_chance = is_weak and gained_share <= _NOTABLY_MORE * varying_share
-    return is_chance or largest.elements > _NOTABLY_MORE * first.elements
-
-
-def _root(holder: str | None) -> str | None:
-    return holder and holder.replace("[", ".").split(".")[0]
-
-
 def _leak_finding(case: Case, growth: Growth, loop: Loop, holding: Holding) -> Finding:
     kind = "step" if loop.is_training else "evaluation step"
-    if growth.steps_per_rise < 1.5:
+    if growth.is_at_every_step:
         rate = f"{format_bytes(growth.bytes_per_step)} {'a' if loop.is_training else 'an'} {kind}"
     else:
         rate = f"{format_bytes(growth.bytes_per_rise)} every {growth.steps_per_rise:.0f} {kind}s"
-    room_bytes = case.usable_bytes - case.peak.allocated_bytes
+    room_bytes = case.usable_bytes - case.seen.earlier_peak_bytes
     full_step = loop.steps + (1 if case.ran_out else math.ceil(max(0, room_bytes) / growth.bytes_per_step))
     is_aside = _is_aside(case, growth)
     if is_aside:

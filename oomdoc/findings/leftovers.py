@@ -1,9 +1,9 @@
 """Memory that does not grow, and that the step does not need."""
 
-from oomdoc.findings.case import Case
 from oomdoc.findings.requests import cure_for_function
 from oomdoc.record.schema import Finding
 from oomdoc.system.units import counted, first_few, format_bytes
+from oomdoc.watcher.case import Case
 from oomdoc.watcher.observations import SpareModel
 
 _COPIES_SHARE, _STALE_SHARE = 0.25, 0.1

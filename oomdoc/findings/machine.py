@@ -1,12 +1,13 @@
-"""What a real machine's own ways mean for a job: unified or withheld memory, spilling into RAM, cuDNN's tuning."""
-
-import dataclasses
+"""What a real machine's own ways mean for a job: other processes, unified or withheld memory, spilling into RAM."""
 
 from oomdoc.record.cards import RealCard
-from oomdoc.record.schema import Failure, Finding, Record, ranked
+from oomdoc.record.schema import Failure, Finding
 from oomdoc.system.units import format_bytes
+from oomdoc.watcher.case import Case
 
-TUNING = "cudnn.benchmark is on: cuDNN takes what is free to try its algorithms in the first step, and can do with less"
+# Shares of the card. A desktop takes less than the first; below the second, others are seldom all that is wrong.
+_NOTABLE_OTHERS_SHARE = 0.05
+_CROWDING_SHARE = 0.1
 
 
 def notes_on(real: RealCard) -> list[str]:
@@ -30,7 +31,8 @@ def spill_failure(real: RealCard) -> Failure:
     )
 
 
-def spill(real: RealCard | None) -> Finding | None:
+def spill(case: Case) -> Finding | None:
+    real = case.real_card
     if not real or not real.spilled_bytes:
         return None
     return Finding(
@@ -43,18 +45,34 @@ def spill(real: RealCard | None) -> Finding | None:
     )
 
 
-def on_machine(record: Record, real: RealCard | None) -> Record:
-    """A watched job's record. One that ran only by spilling does not fit."""
-    if not real:
-        return record
-    notes = [*record.notes, *notes_on(real)]
-    if real.peak_has_tuning and record.fits and record.peak and record.peak.device_bytes_at_least:
-        notes.append(
-            f"{TUNING}. Without workspaces or cache, it needs {format_bytes(record.peak.device_bytes_at_least)}."
-        )
-    record = dataclasses.replace(record, notes=tuple(notes))
-    if not (finding := spill(real)) or not record.fits:
-        return record
-    return dataclasses.replace(
-        record, fits=False, failure=spill_failure(real), findings=ranked([*record.findings, finding])
+def other_process(case: Case) -> Finding | None:
+    """Other processes hold part of the card. That is a fault only if the job failed because of them."""
+    device = case.device
+    held_bytes, is_cause = device.other_processes_bytes, _is_crowded_out(case)
+    if not held_bytes or (not is_cause and held_bytes < _NOTABLE_OTHERS_SHARE * (device.total_bytes or 0)):
+        return None
+    if not is_cause and device.index is None:  # the user said so, with --free
+        return None
+    holders = [
+        " ".join(filter(None, [each.name or "process", str(each.pid), each.bytes and f"({format_bytes(each.bytes)})"]))  # type: ignore[list-item]
+        for each in device.other_processes[:4]
+    ]
+    return Finding(
+        "other_process",
+        f"Other processes hold {format_bytes(held_bytes)} of the card's {format_bytes(device.total_bytes or 0)}."
+        + (" That is why it does not fit." if is_cause else ""),
+        evidence=f"Held by: {', '.join(holders)}." if holders else None,
+        cure="See nvidia-smi; stop them, or pick another card with CUDA_VISIBLE_DEVICES.",
+        bytes=held_bytes,
+        caution=not is_cause,
     )
+
+
+def _is_crowded_out(case: Case) -> bool:
+    if case.trials and case.trials.fits_alone is not None:
+        return case.trials.fits_alone
+    if not case.ran_out or not case.failure:
+        return False
+    shortfall_bytes = (case.failure.requested_bytes or 0) - (case.failure.free_bytes or 0)
+    least_bytes = max(shortfall_bytes, _CROWDING_SHARE * (case.device.total_bytes or 0))
+    return case.device.other_processes_bytes >= least_bytes

@@ -2,11 +2,11 @@
 
 import math
 
-from oomdoc.findings import breakdown
-from oomdoc.findings.case import Case
+from oomdoc.findings.wording import joined, referral
 from oomdoc.record.schema import Finding
 from oomdoc.system.units import counted, format_bytes, format_shape
-from oomdoc.watcher.evidence import Place, Request
+from oomdoc.watcher.case import Case
+from oomdoc.watcher.evidence import Request
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "mm": "@", "bmm": "@"}
 _CURES = {  # by a library's function
@@ -18,10 +18,6 @@ _CURES = {  # by a library's function
     "nested_concat": "The Trainer collects every batch's logits. Set eval_accumulation_steps, or "
     "preprocess_logits_for_metrics.",
 }
-_LOGITS_CURE = (
-    "Make the logits and their loss a few positions at a time, each chunk under torch.utils.checkpoint. "
-    "`oomdoc probe --chunked-loss` measures that."
-)
 
 
 def cure_for_function(*calls: str | None) -> str | None:
@@ -45,30 +41,19 @@ def caught_oom(case: Case) -> Finding | None:
         f"It finished {counted(steps, 'step')}.",
         *place,
         evidence=f"The first, in step {most.first_step:,}, asked for {format_bytes(most.bytes)}{where}.{cause}",
-        cure="Work that failed was skipped, or done again more slowly. "
-        + ("Cap or split such samples." if most.differences else f"`{case.fit_command}` finds what fits."),
+        cure=joined(
+            "Work that failed was skipped, or done again more slowly.",
+            "Cap or split such samples." if most.differences else referral(case, "{fit} finds what fits."),
+        ),
         bytes=most.bytes,
         step=most.first_step,
-        caution=was_search or case.ran_out,
+        caution=was_search or (case.ran_out and not case.was_caught),
     )
-
-
-def attention_fallback(case: Case) -> Finding | None:
-    use, request = case.parts.attention, case.parts.request
-    if use and request and ("by_hand", "") in use.obstacles and request.bytes > case.usable_bytes / 2:
-        return None  # one tensor is at fault, and may be no attention at all
-    return breakdown.attention_fallback(case.parts, case.is_short)
-
-
-def large_loss(case: Case) -> Finding | None:
-    request = case.parts.request
-    is_accident = case.seen.broadcast or (request and _broadcasts(request) and request.bytes > case.usable_bytes / 2)
-    return breakdown.large_loss(case.parts, _LOGITS_CURE) if case.is_short and not is_accident else None
 
 
 def large_allocation(case: Case) -> Finding | None:
     failed, broadcast = case.parts.request, case.seen.broadcast
-    if failed and not case.is_fragmented and (failed.bytes > case.usable_bytes / 2 or _dwarfs_the_input(failed, case)):
+    if failed and (failed.bytes > case.usable_bytes / 2 or _dwarfs_the_input(failed, case)):
         request = failed
     elif broadcast and broadcast.bytes >= 0.2 * case.peak.allocated_bytes:
         request = broadcast
@@ -86,18 +71,32 @@ def large_allocation(case: Case) -> Finding | None:
     )
 
 
-def card_full(case: Case, place: Place) -> Finding:
-    """When no other finding explains a failure."""
-    largest = next(each for each in case.parts.categories if each.name not in ("cache", "context"))
-    request = case.parts.request
+def card_full(case: Case) -> Finding:
+    """For a failure that no other finding explains."""
+    assert case.failure
+    largest = next(category for category in case.parts.categories if category.name not in ("cache", "context"))
+    request, evidence = case.parts.request, None
+    if case.could_expand:  # what the job would have asked for next is unknown
+        unused = format_bytes(case.peak.reserved_bytes - case.peak.allocated_bytes)
+        evidence = (
+            f"{unused} lay unused in pieces. PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True would have got "
+            "past this point, and may be enough."
+        )
+    own_cure = cure_for_function(request.function, request.expression) if request else None
     return Finding(
         "card_full",
         f"The card is full, and no fault that oomdoc knows is why. The largest part is {largest.name}, at "
         f"{format_bytes(largest.bytes)}.",
-        *place,
-        cure=(request and cure_for_function(request.function, request.expression))
-        or f"`{case.fit_command}` finds the batch that fits, and tries the fixes.",
+        case.failure.file,
+        case.failure.line,
+        evidence=evidence,
+        cure=own_cure or referral(case, "{fit} finds the batch that fits, and tries the fixes."),
     )
+
+
+def has_accidental_broadcast(case: Case) -> bool:
+    request = case.parts.request
+    return bool(case.seen.broadcast or (request and _broadcasts(request) and request.bytes > case.usable_bytes / 2))
 
 
 def _cure_for_size(request: Request, case: Case) -> str:
@@ -107,7 +106,8 @@ def _cure_for_size(request: Request, case: Case) -> str:
         )
     if case.parts.attention and case.parts.attention.place == request.place:
         return "If this is attention, F.scaled_dot_product_attention needs no such matrix. If not, work in chunks."
-    return f"If that size is meant, work in chunks, or let `{case.fit_command}` find a batch or size that fits."
+    otherwise = f"let `{case.fit_command}` find" if case.fit_command else "use"
+    return f"If that size is meant, work in chunks, or {otherwise} a batch or size that fits."
 
 
 def _dwarfs_the_input(request: Request, case: Case) -> bool:

@@ -1,6 +1,7 @@
 """The finding that a rank holds memory on another rank's card."""
 
 from oomdoc.record.schema import Finding, Record
+from oomdoc.system.frames import Place
 from oomdoc.system.units import counted, format_bytes
 
 _LOAD_CURE = 'Give torch.load map_location="cpu": without it, tensors go back to the card that they were saved from.'
@@ -28,7 +29,7 @@ def seen_on(card: Record, own_index: int) -> Finding:
     )
 
 
-def foreseen(place: tuple[str | None, int | None], loaded_bytes: int, ranks: int) -> Finding:
+def foreseen(place: Place, loaded_bytes: int, ranks: int) -> Finding:
     """Where only rank 0 was run, which cannot tell whether the others load the same file."""
     return Finding(
         "wrong_device",

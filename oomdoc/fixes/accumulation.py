@@ -14,7 +14,7 @@ from oomdoc.jobs.plan import Plan
 from oomdoc.record.options import MAX_MICRO_BATCHES
 
 if TYPE_CHECKING:
-    from oomdoc.jobs.command.live import LiveScript
+    from oomdoc.jobs.command.fix_points import FixPoints
     from oomdoc.jobs.model.placing import Setup
 
 
@@ -58,7 +58,7 @@ class Accumulation(Fix):
 
     def for_script(self, variant: Edit, context: FixContext) -> Edit | None:
         script, batch, parts = context.plan.script, context.options.batch, variant.changes[self.option]
-        if not (script and script.batch_knob and batch and script.stop_point.trains):
+        if not (script and script.batch_knob and batch and context.plan.stop_point.trains):
             return None
         micro_batch = -(-batch // parts)
         smaller = (script.batch_knob, micro_batch)
@@ -80,7 +80,7 @@ class Accumulation(Fix):
         code = dataclasses.replace(placed(variant, script).code, setup=once(instruction(*smaller)).setup)
         return dataclasses.replace(variant, changes={**variant.changes, "batch": micro_batch}, code=code)
 
-    def on_script(self, script: "LiveScript", options: ScriptOptions, plan: Plan) -> None:
+    def on_script(self, script: "FixPoints", options: ScriptOptions, plan: Plan) -> None:
         """Each step then holds what a second micro-batch does: the gradients of the first."""
         for point in patches.ZERO_GRADIENTS:
             point.wrap(lambda zero, owner, *_, **__: zero(owner, set_to_none=False))

@@ -20,7 +20,7 @@ from oomdoc.system.errors import UsageError
 if TYPE_CHECKING:
     from torch import nn
 
-    from oomdoc.jobs.command.live import LiveScript
+    from oomdoc.jobs.command.fix_points import FixPoints
     from oomdoc.jobs.model.placing import Setup
 
 
@@ -73,7 +73,7 @@ class Checkpointing(Fix):
             for choice in setup.plan.blocks if choices == ("auto",) else choices:
                 _apply(setup.model, choice)
 
-    def on_script(self, script: "LiveScript", options: ScriptOptions, plan: Plan) -> None:
+    def on_script(self, script: "FixPoints", options: ScriptOptions, plan: Plan) -> None:
         script.on_model += [functools.partial(_apply, choice=each) for each in options.checkpoint]
 
 

@@ -13,7 +13,7 @@ from oomdoc.jobs.plan import Plan
 from oomdoc.system.errors import UsageError
 
 if TYPE_CHECKING:
-    from oomdoc.jobs.command.live import LiveScript
+    from oomdoc.jobs.command.fix_points import FixPoints
     from oomdoc.jobs.model.placing import Setup
 
 
@@ -38,7 +38,7 @@ class ChunkedLoss(Fix):
             )
         use_chunked_loss(setup.model)
 
-    def on_script(self, script: "LiveScript", options: ScriptOptions, plan: Plan) -> None:
+    def on_script(self, script: "FixPoints", options: ScriptOptions, plan: Plan) -> None:
         script.on_built.append(use_chunked_loss)
 
 

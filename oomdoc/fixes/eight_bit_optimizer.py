@@ -11,7 +11,7 @@ from oomdoc.jobs.plan import Plan
 from oomdoc.record.options import Options
 
 if TYPE_CHECKING:
-    from oomdoc.jobs.command.live import LiveScript
+    from oomdoc.jobs.command.fix_points import FixPoints
 
 _KINDS = {
     "adamw-8bit": ("AdamW8bit", "8-bit AdamW", "rounds the optimizer's state"),
@@ -53,7 +53,7 @@ class EightBitOptimizer(Fix):
     def setting_values(self, variant: Edit) -> SettingValues:
         return {self.switch_names: [variant.changes[self.option].replace("-", "_")]}
 
-    def on_script(self, script: "LiveScript", options: ScriptOptions, plan: Plan) -> None:
+    def on_script(self, script: "FixPoints", options: ScriptOptions, plan: Plan) -> None:
         from oomdoc.jobs.model.optimizers import make_optimizer
 
         script.replace_optimizers(lambda weights: make_optimizer(options.optimizer or "", weights))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import torch
 
     from oomdoc.engines.meter import Meter
-    from oomdoc.jobs.command.live import LiveScript
+    from oomdoc.jobs.command.fix_points import FixPoints
     from oomdoc.jobs.model.placing import Setup
 
 
@@ -121,5 +121,5 @@ class Fix:
     def on_optimizer(self, optimizer: "torch.optim.Optimizer") -> None:
         """Before its first step."""
 
-    def on_script(self, script: "LiveScript", options: ScriptOptions, plan: Plan) -> None:
+    def on_script(self, script: "FixPoints", options: ScriptOptions, plan: Plan) -> None:
         """Before a script starts, in place of the two about placing."""

@@ -12,7 +12,7 @@ from oomdoc.system.errors import UsageError
 if TYPE_CHECKING:
     from torch import nn
 
-    from oomdoc.jobs.command.live import LiveScript
+    from oomdoc.jobs.command.fix_points import FixPoints
     from oomdoc.jobs.model.placing import Setup
 
 
@@ -49,7 +49,7 @@ class Lora(Fix):
         if not setup.options.fsdp:
             add_lora(setup.model, setup.options.lora or USUAL_RANK, setup.options.lora_targets)
 
-    def on_script(self, script: "LiveScript", options: ScriptOptions, plan: Plan) -> None:
+    def on_script(self, script: "FixPoints", options: ScriptOptions, plan: Plan) -> None:
         script.on_loaded.append(lambda model: add_lora(model, options.lora or USUAL_RANK))
 
 

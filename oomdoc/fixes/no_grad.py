@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from oomdoc.findings.gradients import grad_in_eval
 from oomdoc.fixes.code import once
 from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
 from oomdoc.jobs.command.plan import ScriptOptions
@@ -11,7 +12,7 @@ from oomdoc.record.options import Options
 from oomdoc.system import frames
 
 if TYPE_CHECKING:
-    from oomdoc.jobs.command.live import LiveScript
+    from oomdoc.jobs.command.fix_points import FixPoints
 
 
 class NoGrad(Fix):
@@ -24,15 +25,15 @@ class NoGrad(Fix):
         return isinstance(options, ScriptOptions) and bool(options.no_grad_at)
 
     def variants(self, context: FixContext) -> Sequence[Edit]:
-        record = context.outcome.visit and context.outcome.visit.record
-        found = next((each for each in record.findings if each.kind == "grad_in_eval"), None) if record else None
+        case = context.outcome.case
+        found = grad_in_eval(case) if case and context.plan.script else None
         if not found or not found.file:
             return ()
         place = f"{found.file}:{found.line}"
         code = once(f"# around {place}", "with torch.no_grad():", "    ...")
         return [Edit("no_grad", f"no_grad around {place}", {self.option: ((found.file, found.line),)}, "free", code)]
 
-    def on_script(self, script: "LiveScript", options: ScriptOptions, plan: Plan) -> None:
+    def on_script(self, script: "FixPoints", options: ScriptOptions, plan: Plan) -> None:
         import torch
 
         def without_gradients(_: object, call: Callable[[], Any]) -> Any:

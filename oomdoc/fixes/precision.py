@@ -11,7 +11,7 @@ from oomdoc.jobs.command.plan import ScriptOptions
 from oomdoc.jobs.plan import Plan
 
 if TYPE_CHECKING:
-    from oomdoc.jobs.command.live import LiveScript
+    from oomdoc.jobs.command.fix_points import FixPoints
     from oomdoc.jobs.model.placing import Setup
 
 
@@ -66,7 +66,7 @@ class Precision(Fix):
         names = ["bf16-mixed", "bf16", "bfloat16"] if short == "bf16" else []
         return {short: [True], _BY_NAME: [*names, "16-mixed", "fp16", "float16", "amp"], f"{_ON_OR_OFF}|fp16": [True]}
 
-    def on_script(self, script: "LiveScript", options: ScriptOptions, plan: Plan) -> None:
+    def on_script(self, script: "FixPoints", options: ScriptOptions, plan: Plan) -> None:
         """From a training step's forward pass to its backward, so that the loss is inside, as in the code to paste."""
         import torch
 
@@ -86,4 +86,4 @@ class Precision(Fix):
                 return tree_map(widened, call())
 
         script.around_call.append(in_autocast)
-        script.before_backward.append(region.close)
+        script.on_backward.append(region.close)

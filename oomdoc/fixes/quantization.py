@@ -13,7 +13,7 @@ from oomdoc.jobs.plan import Plan
 from oomdoc.record.options import UNQUANTIZED, Options
 
 if TYPE_CHECKING:
-    from oomdoc.jobs.command.live import LiveScript
+    from oomdoc.jobs.command.fix_points import FixPoints
 
 
 class Quantizing(Fix):
@@ -49,7 +49,7 @@ class Quantizing(Fix):
             for name in names
         ]
 
-    def on_script(self, script: "LiveScript", options: ScriptOptions, plan: Plan) -> None:
+    def on_script(self, script: "FixPoints", options: ScriptOptions, plan: Plan) -> None:
         import torch
         from transformers import BitsAndBytesConfig
 

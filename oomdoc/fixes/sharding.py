@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from oomdoc.fixes.code import Code, Stage, once
 from oomdoc.fixes.fix import DTYPES, Edit, Fix, FixContext, Saves
-from oomdoc.record.cards import NCCL_BYTES
+from oomdoc.record.nccl import NCCL_BYTES
 from oomdoc.record.options import UNQUANTIZED
 from oomdoc.system.errors import UsageError
 

@@ -8,7 +8,8 @@ from typing import Any
 from oomdoc.fixes.code import Stage, once
 from oomdoc.fixes.edit import Edit
 from oomdoc.jobs.command.plan import ScriptPlan
-from oomdoc.jobs.command.switches import FLAG, KINDS, PLACEHOLDER, Place, Switch, named
+from oomdoc.jobs.command.switches import FLAG, KINDS, PLACEHOLDER, Switch, named
+from oomdoc.system.frames import Place
 
 SettingValues = Mapping[str, Sequence[Any]]  # by a pattern of names: the values that would do, the best first
 

@@ -19,7 +19,9 @@ class ValidationBatch(Fix):
 
     def variants(self, context: FixContext) -> Sequence[Edit]:
         script = context.plan.script
-        switches = named(script.switches, self.switch_names) if script and script.stop_point.reaches_validation else []
+        switches = (
+            named(script.switches, self.switch_names) if script and context.plan.stop_point.reaches_validation else []
+        )
         switch = next((each for each in switches if each.is_count), None)
         if not switch:
             return ()

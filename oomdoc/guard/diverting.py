@@ -11,7 +11,7 @@ from typing import Any
 
 from oomdoc.compat import guarding
 from oomdoc.compat.patches import Point
-from oomdoc.guard.overlay import Overlay, Place, failure
+from oomdoc.guard.overlay import Overlay, ResolvedPath, failure
 
 Function = Callable[..., Any]
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -292,7 +292,7 @@ def _is_ours_to_find(path: Any, kwargs: dict[str, Any]) -> bool:
     return isinstance(path, str | bytes | os.PathLike) and bool(path) and not from_descriptor and not sees_real_files()
 
 
-def _is_untouched(place: Place, spelling: str) -> bool:
+def _is_untouched(place: ResolvedPath, spelling: str) -> bool:
     return not (place.in_shadow or place.has_origins) and place.source == os.path.realpath(spelling)
 
 

@@ -25,10 +25,12 @@ def failure(number: int, path: str) -> OSError:
     return models_fault(OSError(number, os.strerror(number), path))
 
 
-class Place:
+class ResolvedPath:
     """What a path meant to the script when it was looked up."""
 
-    def __init__(self, path: str, source: str | None, stand_in: str, origins: str, folder: "Place | None") -> None:
+    def __init__(
+        self, path: str, source: str | None, stand_in: str, origins: str, folder: "ResolvedPath | None"
+    ) -> None:
         """With no folder, writes to it pass: they are not diverted."""
         self.path = path  # absolute and free of symlinks
         self.stand_in, self.origins = stand_in, origins  # its spots under files/ and origins/
@@ -66,9 +68,9 @@ class Overlay:
         is_inside = actual.startswith(f"{self.shadow.files}{os.sep}")
         return real_path(Path(actual).relative_to(self.shadow.files)) if is_inside else actual
 
-    def find(self, path: str, follow: bool = True) -> Place:
+    def find(self, path: str, follow: bool = True) -> ResolvedPath:
         pending = list(PurePath(self.as_seen(os.getcwd()), path).parts)
-        trail: list[Place] = []
+        trail: list[ResolvedPath] = []
         for _ in range(_MAX_SYMLINKS):
             while pending:
                 name = pending.pop(0)
@@ -85,14 +87,14 @@ class Overlay:
                 return _as_download(trail) or trail[-1]
         raise failure(errno.ELOOP, path)
 
-    def descend(self, folder: Place, name: str) -> Place:
+    def descend(self, folder: ResolvedPath, name: str) -> ResolvedPath:
         path, origins = os.path.join(folder.path, name), os.path.join(folder.origins, name)
         if self.passes(path):
-            return Place(path, path, path, origins, folder=None)
+            return ResolvedPath(path, path, path, origins, folder=None)
         source = folder.source and os.path.join(folder.source, name)
-        return Place(path, source, os.path.join(folder.stand_in, name), origins, folder)
+        return ResolvedPath(path, source, os.path.join(folder.stand_in, name), origins, folder)
 
-    def names_in(self, folder: Place) -> list[str]:
+    def names_in(self, folder: ResolvedPath) -> list[str]:
         if not folder.is_folder:
             raise failure(errno.ENOTDIR if folder.exists else errno.ENOENT, folder.path)
         real, *touched = (_listing(each) for each in (folder.source, folder.stand_in, folder.origins))
@@ -100,13 +102,13 @@ class Overlay:
         present = (name for name in sorted(changed) if self.descend(folder, name).exists)
         return [*(name for name in real if name not in changed), *present]
 
-    def room_for(self, place: Place) -> str:
+    def room_for(self, place: ResolvedPath) -> str:
         """Where to create it."""
         if not place.passes:
             os.makedirs(os.path.dirname(place.stand_in), exist_ok=True)
         return place.stand_in
 
-    def writable_copy(self, place: Place, with_content: bool = True) -> str:
+    def writable_copy(self, place: ResolvedPath, with_content: bool = True) -> str:
         if place.passes or (place.exists and not place.is_link and not os.path.isfile(place.actual)):
             return place.actual
         self.room_for(place)
@@ -119,7 +121,7 @@ class Overlay:
             shutil.copystat(place.source, place.stand_in)
         return place.stand_in
 
-    def erase(self, place: Place) -> None:
+    def erase(self, place: ResolvedPath) -> None:
         """Take it out of the script's view, with all that it holds."""
         if place.source or place.has_origins:
             shutil.rmtree(place.origins, ignore_errors=True)
@@ -127,7 +129,7 @@ class Overlay:
         if place.in_shadow:
             (shutil.rmtree if place.is_folder else os.unlink)(place.stand_in)
 
-    def rename(self, old: Place, new: Place) -> None:
+    def rename(self, old: ResolvedPath, new: ResolvedPath) -> None:
         """Real files are not copied: the new name gets a mark that says where they are."""
         self._check_rename(old, new)
         if old.path == new.path:
@@ -148,7 +150,7 @@ class Overlay:
         if not old.passes:
             self._set_origin(old, DELETED)
 
-    def _check_rename(self, old: Place, new: Place) -> None:
+    def _check_rename(self, old: ResolvedPath, new: ResolvedPath) -> None:
         if not old.exists:
             raise failure(errno.ENOENT, old.path)
         if new.path.startswith(old.path + os.sep):
@@ -160,29 +162,29 @@ class Overlay:
         if new.is_folder and old.path != new.path and self.names_in(new):
             raise failure(errno.ENOTEMPTY, new.path)
 
-    def _root(self, anchor: str) -> Place:
+    def _root(self, anchor: str) -> ResolvedPath:
         drive = re.sub(r"\W", "", anchor)
         files, origins = (os.path.join(area, drive) for area in (self.shadow.files, self.shadow.origins))
-        root = Place(anchor, anchor, files, origins, folder=None)
+        root = ResolvedPath(anchor, anchor, files, origins, folder=None)
         root.passes, root.in_shadow, root.has_origins = False, True, True
         return root
 
     @staticmethod
-    def _set_origin(place: Place, origin: str) -> None:
+    def _set_origin(place: ResolvedPath, origin: str) -> None:
         mark = Path(place.origins, ORIGIN_MARK)
         mark.parent.mkdir(parents=True, exist_ok=True)
         mark.unlink(missing_ok=True)  # an inherited one is a symlink
         mark.write_bytes(os.fsencode(origin))
 
 
-def _as_download(trail: list[Place]) -> Place | None:
+def _as_download(trail: list[ResolvedPath]) -> ResolvedPath | None:
     """The last place as one that is really written, if a download may do so and the script has not changed it."""
     place = trail[-1]
     if not is_download(place.path):
         return None
     is_real = place.actual == place.path
     is_new = not place.exists and not place.has_origins and trail[-2].actual == trail[-2].path
-    return Place(place.path, place.path, place.path, place.origins, folder=None) if is_real or is_new else None
+    return ResolvedPath(place.path, place.path, place.path, place.origins, folder=None) if is_real or is_new else None
 
 
 def _mode(path: str) -> int:

@@ -1,4 +1,4 @@
-"""How to feed a model: worked out once, then handed to every trial. Needs no torch."""
+"""What a job's first trial works out, and every later one is handed. Needs no torch."""
 
 import dataclasses
 import re
@@ -80,6 +80,18 @@ class FixedDraw:
 
 
 @dataclass(frozen=True)
+class StopPoint:
+    """How far a trial has to go to see all that the first one saw."""
+
+    trains: bool = True
+    reaches_validation: bool = False
+    least_steps: int = 0
+    runs_to_end: bool = False  # it is so short that a watched trial can afford all of it
+    ends_in_error: bool = False  # after a shortened epoch, which the script could not take
+    is_endless: bool = False  # a model's loop, which repeats one step and has no epochs
+
+
+@dataclass(frozen=True)
 class Plan:
     inputs: tuple[InputSpec, ...] = ()  # empty where a hook builds the batch
     packing: str = "arguments"  # or, where a function takes the whole batch: tuple, dict, bare, graph
@@ -110,6 +122,7 @@ class Plan:
     left_out: tuple[LeftOut, ...] = ()
     guesses: tuple[Guess, ...] = ()
     notes: tuple[str, ...] = ()
+    stop_point: StopPoint = StopPoint()
     script: ScriptPlan | None = None  # for `fit`
 
 

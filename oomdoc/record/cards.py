@@ -15,7 +15,6 @@ from oomdoc.system.units import MIB, TIB
 DEFAULT_CARD = "RTX 3090"
 COMMON_CARDS = ("RTX 4060", "T4", "A100 80GB")
 UNLIMITED_BYTES = 4 * TIB
-NCCL_BYTES = 1536 * MIB  # it takes 1 to 2 GiB, by version and topology
 
 _FILLER = re.compile(
     r"nvidia|geforce|tesla|quadro|rtx|gtx|sxm\d?|dgxs|fhhl|hbm\d\w?|blackwell|workstation|server|edition|generation"

@@ -88,6 +88,8 @@ class Coverage:
     missed: tuple[str, ...] = ()
     in_validation: bool = False  # that is where memory ran out
     steps: int = 0  # of training
+    saw_validation: bool = False
+    reached_end: bool = False  # the trial got to the script's last line, though its epochs may have been cut short
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from oomdoc.trials.outcome import FITS, MEMORY
+from oomdoc.record.outcome_kinds import FITS, MEMORY
 
 SEARCH = "search"
 _AIM = 0.98  # allocated memory seldom gets nearer to the card's capacity than this

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from oomdoc.jobs.plan import Size
 from oomdoc.record.cards import Card
+from oomdoc.record.nccl import with_nccl
 from oomdoc.record.options import Options
+from oomdoc.record.outcome_kinds import CRASH, DISTURBED, FITS, MODEL, TIMEOUT, USAGE
 from oomdoc.search import bisection
 from oomdoc.search.bisection import Ceiling, Reading, Search
-from oomdoc.trials.nccl import with_nccl
-from oomdoc.trials.outcome import CRASH, DISTURBED, FITS, MODEL, TIMEOUT, USAGE, Outcome
+from oomdoc.trials.outcome import Outcome
 from oomdoc.trials.runner import Runner
 
 MAX_BATCH = 1 << 20

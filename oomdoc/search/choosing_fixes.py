@@ -11,14 +11,16 @@ from oomdoc.fixes.code import joined
 from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
 from oomdoc.fixes.registry import conflict_of, every_fix, missing_library
 from oomdoc.jobs.plan import Plan
-from oomdoc.record.cards import NCCL_BYTES, suggested_cards
+from oomdoc.record.cards import suggested_cards
+from oomdoc.record.nccl import NCCL_BYTES
 from oomdoc.record.options import Options
+from oomdoc.record.outcome_kinds import DISTURBED, FITS, MEMORY
 from oomdoc.record.schema import Peak, TriedFix
 from oomdoc.search.ceilings import largest_batch
 from oomdoc.search.devices import Devices
 from oomdoc.search.need import taken_bytes
 from oomdoc.search.verdict import is_narrow
-from oomdoc.trials.outcome import DISTURBED, FITS, MEMORY, Outcome
+from oomdoc.trials.outcome import Outcome
 from oomdoc.trials.runner import Runner
 
 _WORTHWHILE_SAVING = 0.03
@@ -193,11 +195,12 @@ class FixChooser:
         if saving < _WORTHWHILE_SAVING and (self._fits or not on_card.fits):
             return None
         ceiling = None
-        if options.search and not options.compile and all(each.keeps_batch for each in combination):
+        has_cheap_trials = not self._context.plan.script and not options.compile
+        if options.search and has_cheap_trials and all(each.keeps_batch for each in combination):
             ceiling = largest_batch(runner, options, on_card, outcome, tolerance=_CEILING_TOLERANCE).value or 0
         return TriedFix(
             name=edit.name,
-            flags=edit.flags,
+            flags=() if self._context.plan.script else edit.flags,
             arguments=edit.arguments,
             device_bytes=taken_bytes(runner, options),
             batch_ceiling=ceiling,
@@ -251,7 +254,7 @@ class FixChooser:
             return None
         helpers = [each for each in every_fix() if each.saves == Saves.ACTIVATIONS and each in self._variants]
         helpers = [each for each in helpers if not each.may_backfire or self._can_run({each: self._variants[each][-1]})]
-        needs_help = self._context.outcome.growing_bytes >= self._context.card.usable_bytes - NCCL_BYTES
+        needs_help = (self._context.outcome.batch_bytes or 0) >= self._context.card.usable_bytes - NCCL_BYTES
         for count in range(1 if needs_help else 0, len(helpers) + 1):
             variants = self._variants[spreading][:_MAX_CARD_COUNTS_TRIED]
             most_first = ({spreading: variant, **self._strongest(helpers[:count])} for variant in reversed(variants))

@@ -5,23 +5,24 @@ import dataclasses
 from dataclasses import dataclass
 
 from oomdoc.engines.choose import VIRTUAL, choose, twin_of
+from oomdoc.engines.cuda.troubles import TUNING
 from oomdoc.engines.engine import Engine
-from oomdoc.findings.machine import TUNING, notes_on
-from oomdoc.fixes.registry import check_engine
+from oomdoc.findings.machine import notes_on
+from oomdoc.fixes.registry import check_engine, every_fix
+from oomdoc.jobs.job import Job
 from oomdoc.jobs.plan import Plan
 from oomdoc.record.cards import Card, RealCard, capped, unlimited
+from oomdoc.record.nccl import with_nccl
 from oomdoc.record.options import Options
+from oomdoc.record.outcome_kinds import CRASH, MEMORY, TIMEOUT, UNUSABLE, USAGE
 from oomdoc.record.schema import Device
 from oomdoc.search.need import as_needed
 from oomdoc.system.errors import InternalError, MeasureError, OomdocError
 from oomdoc.system.units import format_bytes
 from oomdoc.trials.client import WorkerClient
-from oomdoc.trials.nccl import with_nccl
-from oomdoc.trials.outcome import CRASH, MEMORY, TIMEOUT, UNUSABLE, USAGE, Outcome
-from oomdoc.trials.protocol import Subject
+from oomdoc.trials.outcome import Outcome
 from oomdoc.trials.real import RealRunner
 from oomdoc.trials.runner import Listener, Runner, measured
-from oomdoc.trials.subjects import Script
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,9 @@ class Measurement:
 class Devices(contextlib.ExitStack):
     """A simulated card, a real one, or a real one with its twin: a virtual GPU of the same size and kind."""
 
-    def __init__(self, options: Options, listener: Listener, subject: Subject) -> None:
+    def __init__(self, options: Options, listener: Listener, job: Job) -> None:
         super().__init__()
-        self._options, self._listener, self._subject = options, listener, subject
+        self._options, self._listener, self.job = options, listener, job
         self.choice = choose(options)
         check_engine(self.choice, options)
         self.notes = list(self.choice.notes)
@@ -82,7 +83,7 @@ class Devices(contextlib.ExitStack):
         return [f"{why}, so it was not filled: the search ran on a virtual GPU."]
 
     def start(self) -> Plan:
-        noun = self._subject.noun
+        noun = self.job.noun
         self._listener.on_progress(f"Loading the {noun}")
         if not self.choice.card:
             self._start_real()
@@ -126,7 +127,7 @@ class Devices(contextlib.ExitStack):
                 self.notes.append(f"{TUNING}. The job fitted the card, and its figures come from a virtual GPU.")
             if need.breakdown and (need.fits or not has_tuning):
                 if not has_tuning:
-                    need = dataclasses.replace(need, breakdown=as_needed(self.simulator, options, need.breakdown))
+                    need = need.with_breakdown(as_needed(self.simulator, options, need.breakdown))
                 return Measurement(on_card, need, self.simulator.engine)
         if has_tuning:
             self.notes.append(f"{TUNING}, so the job may need far less than this.")
@@ -173,7 +174,7 @@ class Devices(contextlib.ExitStack):
         if self.simulator:
             assert self._real
             self.simulator = self._real.twin = None
-            note = f"The virtual GPU could not run this {self._subject.noun}, so all ran on the card: {reason}"
+            note = f"The virtual GPU could not run this {self.job.noun}, so all ran on the card: {reason}"
             self.notes.append(note.splitlines()[0])
 
     def _start_real(self) -> None:
@@ -182,10 +183,10 @@ class Devices(contextlib.ExitStack):
         if not VIRTUAL.obstacle():
             self.simulator = real.twin = Runner(self._client(VIRTUAL), self._listener)
         real.device_index = self.choice.index
-        survey = real.survey(self._options, follows_script=isinstance(self._subject, Script))
+        survey = real.survey(self._options, follows_script=self.job.is_script)
         self.notes += survey.notes
         if survey.kind == UNUSABLE:
-            self.choice = twin_of(self.choice, self._options, survey)
+            self.choice = twin_of(self.choice, self._options, survey.message, survey.real_card)
             check_engine(self.choice, self._options)
             self.notes += self.choice.notes
             return
@@ -203,6 +204,6 @@ class Devices(contextlib.ExitStack):
             if is_heard or not self.simulator:
                 self._listener.on_output(line)
 
-        client = WorkerClient(engine, self._subject, self._options, on_output)
+        client = WorkerClient(engine, self.job, self._options, on_output, every_fix())
         self.callback(client.close)
         return client

@@ -6,10 +6,10 @@ from concurrent.futures import Executor
 from oomdoc.jobs.plan import Size
 from oomdoc.record.cards import unlimited
 from oomdoc.record.options import Options
+from oomdoc.record.outcome_kinds import MODEL, USAGE
 from oomdoc.record.schema import Ceilings, FrontierPoint
 from oomdoc.search.ceilings import MAX_SIDES, largest_batch
 from oomdoc.search.devices import Devices
-from oomdoc.trials.outcome import MODEL, USAGE
 from oomdoc.trials.runner import Runner
 
 _FACTORS = (0.5, 1.5, 2, 4)

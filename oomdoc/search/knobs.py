@@ -18,6 +18,7 @@ from oomdoc.jobs.command.switches import (
 )
 from oomdoc.jobs.plan import Plan
 from oomdoc.record.cards import unlimited
+from oomdoc.record.options import Options
 from oomdoc.record.schema import Knob
 from oomdoc.system.errors import UsageError
 from oomdoc.trials.runner import Runner
@@ -26,7 +27,7 @@ _MAX_TRIED = 4
 _LEAST_CHANGE = 0.2  # of the input, when the knob is halved or doubled
 
 
-def check_placeholders(options: ScriptOptions) -> None:
+def check_placeholders(options: Options) -> None:
     for name, value in (("batch", options.batch), ("size", options.size)):
         if _has_placeholder(options, name) and not value:
             raise UsageError(f"{{{name}}} needs a value to start from. Put --{name} N before the script.")
@@ -34,8 +35,8 @@ def check_placeholders(options: ScriptOptions) -> None:
         raise UsageError("A script's size is one number. Write it like --size 256.")
 
 
-def with_knobs(runner: Runner | None, options: ScriptOptions, plan: Plan, pool: Executor) -> tuple[Plan, list[str]]:
-    """The plan with its knobs, batch and size; and notes. Without a runner, the likeliest are taken on trust."""
+def with_knobs(runner: Runner | None, options: ScriptOptions, plan: Plan, pool: Executor) -> Plan:
+    """The plan with its knobs, batch and size. Without a runner, the likeliest are taken on trust."""
     assert plan.script
     script = dataclasses.replace(plan.script, switches=_with_command_line(plan.script.switches, options))
     batches, sizes = _candidates(script, options)
@@ -58,10 +59,11 @@ def with_knobs(runner: Runner | None, options: ScriptOptions, plan: Plan, pool: 
         script=dataclasses.replace(script, batch_knob=batch_knob, size_knob=size_knob),
         batch=options.batch or (batch_knob.value if batch_knob else script.loader_batch or 0),
         size=(side,) * _sides(size_knob, script) if size_knob and side else None,
-    ), notes
+        notes=tuple(notes),
+    )
 
 
-def knob_of(switch: Switch, options: ScriptOptions) -> Knob:
+def knob_of(switch: Switch, options: Options) -> Knob:
     """As the user knows it."""
     name = switch.spelling.rstrip("=")
     if switch.kind == PLACEHOLDER:
@@ -70,10 +72,10 @@ def knob_of(switch: Switch, options: ScriptOptions) -> Knob:
         lead = words[at].partition(switch.spelling)[0] or (words[at - 1] if words[at - 1].startswith("-") else "")
         name = lead.rstrip("=") or switch.name
     file, line = switch.places[0] if switch.places else (None, None)
-    return Knob(name, switch.kind, file, line, tuple(each for _, each in switch.places[1:]))
+    return Knob(name, switch.kind, file, line, tuple(place.line for place in switch.places[1:] if place.line))
 
 
-def _has_placeholder(options: ScriptOptions, name: str) -> bool:
+def _has_placeholder(options: Options, name: str) -> bool:
     return any(f"{{{name}}}" in each for each in options.script_arguments)
 
 

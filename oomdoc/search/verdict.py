@@ -2,25 +2,27 @@
 
 import dataclasses
 
-from oomdoc.findings.uncertainty import is_narrow_fit
+from oomdoc.findings import diagnosis
+from oomdoc.record.nccl import with_nccl
 from oomdoc.record.options import Options
+from oomdoc.record.outcome_kinds import MEMORY
+from oomdoc.record.schema import Finding
 from oomdoc.search.ceilings import safe_batch
 from oomdoc.search.devices import Devices, Measurement
-from oomdoc.trials.nccl import with_nccl
-from oomdoc.trials.outcome import MEMORY, Outcome
+from oomdoc.trace.uncertainty import is_narrow_fit
+from oomdoc.trials.outcome import Outcome
 from oomdoc.trials.runner import Runner
 
 _CONTEXT_DOUBT = 0.01  # of the card: its total and its context vary by this much with the driver
 _LOWER_SHARES = (0.8, 0.7, 0.6, 0.5)  # of the ceiling
 
 
-def is_close_call(devices: Devices, options: Options, measurement: Measurement) -> bool:
+def is_close_call(devices: Devices, options: Options, measurement: Measurement, findings: tuple[Finding, ...]) -> bool:
     on_card, need = measurement.on_card, measurement.need
     if on_card.real_card or not need.breakdown:
         return False
     card, peak = with_nccl(devices.card, options), need.breakdown.peak
-    watched = on_card.visit and on_card.visit.record
-    was_close = watched.close_call if watched else on_card.close_call
+    was_close = bool(on_card.case and diagnosis.is_close_call(on_card.case, findings))
     if on_card.kind != MEMORY or peak.at_failure:
         return was_close
     # The trial on the card ended early. The whole one shows whether more was to come.

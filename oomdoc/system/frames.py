@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from oomdoc.system.files import relative_path
 
@@ -25,6 +25,13 @@ _NATIVE = re.compile(r"^(\?*|.*\.(c|cc|cpp|cu|cuh|h|hpp|pyx|pxi|so[\d.]*|S))$")
 USER, LIBRARY, TORCH, PLUMBING = range(4)  # from the most telling to the least
 
 _start_folder = Path()
+
+
+class Place(NamedTuple):
+    """A line of code. `Place()` is one that is not known."""
+
+    file: str | None = None
+    line: int | None = None
 
 
 @functools.lru_cache(maxsize=65536)
@@ -75,8 +82,8 @@ def shown_path(filename: str) -> str:
     return relative_path(filename, _start_folder) if os.path.isabs(filename) else filename
 
 
-def location(frame: Frame | None) -> tuple[str | None, int | None]:
-    return (shown_path(frame["filename"]), frame["line"]) if frame else (None, None)
+def location(frame: Frame | None) -> Place:
+    return Place(shown_path(frame["filename"]), frame["line"]) if frame else Place()
 
 
 def live_stack(frame: FrameType | None) -> Iterator[Frame]:
@@ -85,10 +92,10 @@ def live_stack(frame: FrameType | None) -> Iterator[Frame]:
         frame = frame.f_back
 
 
-def users_place() -> tuple[str, int] | None:
+def users_place() -> Place | None:
     """The user's line that is running or, failing that, a library's."""
     frame = telling_frame(live_stack(sys._getframe()))
-    return (shown_path(frame["filename"]), frame["line"]) if frame else None
+    return location(frame) if frame else None
 
 
 def stack_of(error: BaseException) -> list[Frame]:

@@ -68,6 +68,7 @@ class Allocator:
         self.is_expandable = False
         self.allocations = self.retries = self.growths = self.allocated_bytes = self.reserved_bytes = 0
         self.peak_allocated_bytes = self.peak_reserved_bytes = 0
+        self.padding_bytes = 0  # allocated beyond what was asked for, where a remainder was too small to split off
         self._small, self._large = Pool(is_small=True), Pool(is_small=False)
         self._segments: dict[int, Span] = {}  # the first span of each, by rising address
         self._next_address = _FIRST_ADDRESS
@@ -90,6 +91,7 @@ class Allocator:
         span.requested_bytes = requested_bytes
         self.allocations += 1
         self.allocated_bytes += span.bytes
+        self.padding_bytes += span.bytes - size
         self.peak_allocated_bytes = max(self.peak_allocated_bytes, self.allocated_bytes)
         self._on_event("alloc", span.address, requested_bytes)
         return span
@@ -98,6 +100,7 @@ class Allocator:
         self._on_event("free_requested", span.address, span.requested_bytes)
         self._on_event("free_completed", span.address, span.requested_bytes)
         self.allocated_bytes -= span.bytes
+        self.padding_bytes -= span.bytes - rounded(span.requested_bytes)
         span.requested_bytes = 0
         _put_back(span)
 

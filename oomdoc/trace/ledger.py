@@ -43,7 +43,6 @@ class Ledger:
         self.end = len(events)
         self.blocks: list[Block] = []
         self.allocations: list[Block] = []  # the blocks born in the trace, in order
-        self.settled_moment = -1  # what came before it is a library's tuning, and no part of the peak
         self._read_blocks()
         changes = [0] * (self.end + 2)
         for block in self.blocks:
@@ -97,9 +96,8 @@ class Ledger:
     def peak_reserved_bytes(self) -> int:
         return max(self._reserved_bytes)
 
-    def peak(self, first: int | None = None, last: int | None = None) -> int:
+    def peak(self, first: int = -1, last: int | None = None) -> int:
         """The last moment, from `first` to `last`, at which the most memory was allocated."""
-        first = self.settled_moment if first is None else first
         stop = self.end if last is None else last + 1
         return max(reversed(range(first, max(stop, first + 1))), key=self.allocated_at)
 

@@ -17,14 +17,16 @@ from typing import IO
 from oomdoc.engines.engine import Engine
 from oomdoc.engines.launch import Launch, python_command
 from oomdoc.guard.stopped import Prevented
+from oomdoc.jobs.job import FixEffect, Job
 from oomdoc.record.options import Options
+from oomdoc.record.outcome_kinds import CRASH, FITS, GROWS, INDEX, MEMORY, TIMEOUT
 from oomdoc.system import debug, frames, scratch
 from oomdoc.system.errors import MeasureError
 from oomdoc.system.files import relative_path
 from oomdoc.system.processes import HostMemoryGuard, kill_tree
 from oomdoc.system.signals import signal_name
-from oomdoc.trials.outcome import CRASH, FITS, INDEX, MEMORY, TIMEOUT, Outcome
-from oomdoc.trials.protocol import LOADING, NEEDS_FRESH_PROCESS, Job, Subject, Trial, receive, send
+from oomdoc.trials.outcome import Outcome
+from oomdoc.trials.protocol import LOADING, NEEDS_FRESH_PROCESS, TrialRequest, WorkerSetup, receive, send
 
 MAX_OUTPUT_CHARACTERS = 20_000
 _MAX_LINE_BYTES = 4096
@@ -37,9 +39,10 @@ class WorkerClient:
     def __init__(
         self,
         engine: Engine,
-        subject: Subject,
+        job: Job,
         options: Options,
         on_output: Callable[[str], None],
+        fixes: tuple[FixEffect, ...] = (),
     ) -> None:
         self.engine = engine
         self._on_output, self._output_characters = on_output, 0
@@ -56,29 +59,29 @@ class WorkerClient:
             assert self._launch.guard
             self._guard = self._launch.guard
             forks = engine.can_fork_trials()
-            self._job = Job(engine, subject, options, str(self._scratch), forks)
+            self._setup = WorkerSetup(engine, job, options, str(self._scratch), forks, fixes)
             if forks:
                 threading.Thread(target=self._collect, args=(self._start(),), daemon=True).start()
         except BaseException:
             self.close()
             raise
 
-    def run(self, trial: Trial) -> Outcome:
-        if self._job.forks and (status := self._status(LOADING).result()):
+    def run(self, trial: TrialRequest) -> Outcome:
+        if self._setup.forks and (status := self._status(LOADING).result()):
             return self._outcome(LOADING, status, trial)
         request = next(self._ids)
         self._guard.start_trial(request)
         try:
-            status = (self._run_in_fork if self._job.forks else self._run_without_forking)(request, trial)
+            status = (self._run_in_fork if self._setup.forks else self._run_without_forking)(request, trial)
         finally:
             self._guard.end_trial(request, [worker.pid for worker in self._processes])
         return self._outcome(request, status, trial)
 
-    def _run_in_fork(self, request: int, trial: Trial) -> int:
+    def _run_in_fork(self, request: int, trial: TrialRequest) -> int:
         self._send(self._processes[0], (request, trial))
         return self._status(request).result()
 
-    def _run_without_forking(self, request: int, trial: Trial) -> int:
+    def _run_without_forking(self, request: int, trial: TrialRequest) -> int:
         status = NEEDS_FRESH_PROCESS
         for may_be_used in (True, False):
             with self._lock:
@@ -129,7 +132,7 @@ class WorkerClient:
             self._processes.append(process)
             self._relays.append(threading.Thread(target=self._relay, args=(process.stderr,), daemon=True))
             self._relays[-1].start()
-        self._send(process, self._job)
+        self._send(process, self._setup)
         return process
 
     def _send(self, process: "subprocess.Popen[bytes]", message: object) -> None:
@@ -171,18 +174,18 @@ class WorkerClient:
                 if self._output_characters <= MAX_OUTPUT_CHARACTERS or debug.is_on():
                     self._on_output(line.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2])
                 elif before <= MAX_OUTPUT_CHARACTERS:
-                    self._on_output(f"(the rest of the {self._job.subject.noun}'s output is hidden)")
+                    self._on_output(f"(the rest of the {self._setup.job.noun}'s output is hidden)")
 
-    def _outcome(self, request: int, status: int, trial: Trial) -> Outcome:
+    def _outcome(self, request: int, status: int, trial: TrialRequest) -> Outcome:
         outcome = self._read_outcome(request, status, trial)
-        if outcome.kind in (FITS, MEMORY, INDEX):
+        if outcome.kind in (FITS, MEMORY, INDEX, GROWS):
             return outcome
         return dataclasses.replace(outcome, message="\n".join([outcome.message, *self._guard.explain_failure()]))
 
-    def _read_outcome(self, request: int, status: int, trial: Trial) -> Outcome:
+    def _read_outcome(self, request: int, status: int, trial: TrialRequest) -> Outcome:
         with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
             return pickle.loads((self._scratch / f"{request}.outcome").read_bytes())
-        crash, noun = "", self._job.subject.noun
+        crash, noun = "", self._setup.job.noun
         with contextlib.suppress(OSError):
             crash = (self._scratch / f"{request}.crash").read_text(errors="replace")
         if self._host_memory.has_killed and not crash:
@@ -192,7 +195,7 @@ class WorkerClient:
         return _without_outcome(status, crash, trial, noun)
 
 
-def _without_outcome(status: int, crash: str, trial: Trial, noun: str) -> Outcome:
+def _without_outcome(status: int, crash: str, trial: TrialRequest, noun: str) -> Outcome:
     stack = [{"filename": name, "line": int(line)} for name, line in _STACK_LINE.findall(crash)]
     frame = frames.telling_frame(stack)
     where = ""

@@ -4,9 +4,10 @@ import pickle
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Any, ClassVar, NoReturn, Protocol
+from typing import IO, Any, NoReturn
 
 from oomdoc.engines.engine import Engine
+from oomdoc.jobs.job import FixEffect, Job
 from oomdoc.jobs.plan import Plan
 from oomdoc.record.cards import Card
 from oomdoc.record.options import Options
@@ -19,48 +20,20 @@ NEEDS_FRESH_PROCESS = 78  # the exit status of a used worker that cannot load th
 Leave = Callable[[Outcome], NoReturn]  # ends a trial from wherever it is
 
 
-class Trials(Protocol):
-    """A subject, inside a worker."""
-
-    @property
-    def is_loaded(self) -> bool: ...
-
-    def preload(self) -> None:
-        """Get ready whatever every trial can share. It may be abandoned, if it starts CUDA."""
-
-    def forget(self) -> None:
-        """Let go of all that was loaded."""
-
-    def prepare_for(self, trial: "Trial") -> None:
-        """Before the fork: get ready what earlier trials have shown that all can share."""
-
-    def run(self, trial: "Trial", leave: Leave) -> Outcome: ...
-
-    def run_unwatched(self) -> None:
-        """Run a script as it is, so that a survey can see which card it picks. Only a script picks its own."""
-
-
-class Subject(Protocol):
-    """What is tried: a model, or a whole script. It is sent to the worker, so it needs no torch until it is opened."""
-
-    noun: ClassVar[str]
-
-    def open(self, job: "Job") -> Trials: ...
-
-
 @dataclass(frozen=True)
-class Job:
+class WorkerSetup:
     """What a worker is started for."""
 
     engine: Engine
-    subject: Subject
+    job: Job
     options: Options
     scratch: str  # a folder for results
     forks: bool = True
+    fixes: tuple[FixEffect, ...] = ()  # all that there are
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialRequest:
     """Without a plan, a trial works one out and measures nothing. A survey only describes the real card."""
 
     options: Options
@@ -71,7 +44,7 @@ class Trial:
     quiet: bool = False  # hide what the model prints
     snapshot: bool = False
     survey: bool = False
-    loads: bool = False  # only load the subject, for `card`
+    loads: bool = False  # only load the job, for `card`
     device_index: int = 0  # of a real card
     follows_script: bool = False  # a survey runs the script until it picks a card, and describes that one
 

@@ -2,19 +2,19 @@
 
 import dataclasses
 import itertools
-from dataclasses import dataclass
-from typing import ClassVar
 
 from oomdoc.engines.choose import Choice, twin_of
 from oomdoc.engines.cuda import nvml
 from oomdoc.findings.machine import spill_failure
+from oomdoc.jobs.kinds import Model
 from oomdoc.record.cards import RealCard, unlimited
+from oomdoc.record.nccl import with_nccl
 from oomdoc.record.options import Options
+from oomdoc.record.outcome_kinds import CRASH, MEMORY, TIMEOUT, UNUSABLE
 from oomdoc.system.units import GIB
 from oomdoc.trials.client import WorkerClient
-from oomdoc.trials.nccl import with_nccl
-from oomdoc.trials.outcome import CRASH, MEMORY, TIMEOUT, UNUSABLE, Outcome
-from oomdoc.trials.protocol import Job, Leave, Trial, Trials
+from oomdoc.trials.outcome import Outcome
+from oomdoc.trials.protocol import TrialRequest
 from oomdoc.trials.runner import Runner
 
 _HOPELESS_SHARE = 1.25  # of the card, in tensors alone: far beyond any error of the twin's
@@ -27,7 +27,7 @@ class RealRunner(Runner):
 
     def survey(self, options: Options, follows_script: bool) -> Outcome:
         """Describe the card, or the one that the script picks for itself."""
-        outcome = self._ask(Trial(options, quiet=follows_script, survey=True, follows_script=follows_script))
+        outcome = self._ask(TrialRequest(options, quiet=follows_script, survey=True, follows_script=follows_script))
         if follows_script and outcome.kind in (CRASH, TIMEOUT):  # the script's own trials will tell of that
             return self.survey(options, follows_script=False)
         return outcome
@@ -46,12 +46,12 @@ class RealRunner(Runner):
         is_far_over = need.allocated_bytes > _HOPELESS_SHARE * with_nccl(self.card, options).usable_bytes
         return need.fits and is_far_over and need.lasting_bytes > _HEAVY_BYTES
 
-    def _run(self, trial: Trial, is_own_card: bool) -> Outcome:
+    def _run(self, trial: TrialRequest, is_own_card: bool) -> Outcome:
         if self.twin and self.is_hopeless(trial.options):
             return self.twin.run(trial.options, detailed=trial.detailed)
         return super()._run(trial, is_own_card)
 
-    def _ask(self, trial: Trial) -> Outcome:
+    def _ask(self, trial: TrialRequest) -> Outcome:
         outcome = _with_names(super()._ask(dataclasses.replace(trial, device_index=self.device_index)))
         if not trial.survey and outcome.fits and outcome.real_card and outcome.real_card.spilled_bytes:
             failure = spill_failure(outcome.real_card)
@@ -88,38 +88,12 @@ def usable_choice(choice: Choice, options: Options) -> Choice:
         others = (_survey(choice, options, index) for index in itertools.count(1))
         if next(each for each in others if each.kind != UNUSABLE).fits:
             return choice
-    return twin_of(choice, options, asked)
+    return twin_of(choice, options, asked.message, asked.real_card)
 
 
 def _survey(choice: Choice, options: Options, index: int) -> Outcome:
-    client = WorkerClient(choice.engine, _CardAlone(), options, lambda _: None)
+    client = WorkerClient(choice.engine, Model(), options, lambda _: None)  # a survey never loads its job
     try:
-        return client.run(Trial(options, survey=True, device_index=index))
+        return client.run(TrialRequest(options, survey=True, device_index=index))
     finally:
         client.close()
-
-
-@dataclass(frozen=True)
-class _CardAlone:
-    """The subject of a worker that only surveys."""
-
-    noun: ClassVar[str] = "GPU"
-    is_loaded: bool = True
-
-    def open(self, job: Job) -> Trials:
-        return self
-
-    def preload(self) -> None:
-        """There is nothing to load."""
-
-    def forget(self) -> None:
-        """Nor to let go of."""
-
-    def prepare_for(self, trial: Trial) -> None:
-        """Nor to get ready."""
-
-    def run_unwatched(self) -> None:
-        """Nor to run."""
-
-    def run(self, trial: Trial, leave: Leave) -> Outcome:
-        raise AssertionError("only a survey can be asked of this worker")

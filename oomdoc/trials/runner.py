@@ -8,15 +8,16 @@ from dataclasses import dataclass
 
 from oomdoc.jobs.plan import Plan
 from oomdoc.record.cards import Card, unlimited
+from oomdoc.record.nccl import nccl_bytes, with_nccl
 from oomdoc.record.options import Options
+from oomdoc.record.outcome_kinds import DISTURBED, FITS, GROWS, INDEX, MEMORY, OUR_FAULT, USAGE
 from oomdoc.record.schema import TrialPoint
 from oomdoc.system import debug
 from oomdoc.system.errors import InternalError, MeasureError, UsageError
 from oomdoc.system.units import MIB, format_bytes, format_shape
 from oomdoc.trials.client import WorkerClient
-from oomdoc.trials.nccl import counting_nccl, nccl_bytes, with_nccl
-from oomdoc.trials.outcome import DISTURBED, FITS, INDEX, MEMORY, OUR_FAULT, USAGE, Outcome
-from oomdoc.trials.protocol import Trial
+from oomdoc.trials.outcome import Outcome
+from oomdoc.trials.protocol import TrialRequest
 
 _MAX_PARALLEL_TRIALS = 6
 _DISTURBING_SHARE = 0.02  # of the card
@@ -52,12 +53,13 @@ class Runner:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._slots = threading.Semaphore(1 if self.is_real else min(cores, _MAX_PARALLEL_TRIALS))
         self._lock = threading.Lock()
-        self._loading: Outcome | None = None  # of the subject, before the first trial
+        self._has_grown = False
+        self._loading: Outcome | None = None  # of the job, before the first trial
         self._outcomes: dict[object, Outcome] = {}
         self._running: dict[object, threading.Lock] = {}
 
     def make_plan(self, options: Options) -> Outcome:
-        return self._ask(Trial(options, None if self.is_real else unlimited(self.card), self._cap_bytes))
+        return self._ask(TrialRequest(options, None if self.is_real else unlimited(self.card), self._cap_bytes))
 
     def notes(self) -> list[str]:
         """What the report should say of how the trials went."""
@@ -82,7 +84,7 @@ class Runner:
         simulated, cap_bytes = None if self.is_real else with_nccl(card or self.card, options), self._cap_bytes
         if self.is_real and nccl_bytes(options):
             cap_bytes = max(1, self.card.total_bytes - self.card.other_processes_bytes - nccl_bytes(options))
-        trial = Trial(options, simulated, cap_bytes, self.plan, detailed, quiet=True, snapshot=snapshot)
+        trial = TrialRequest(options, simulated, cap_bytes, self.plan, detailed, quiet=True, snapshot=snapshot)
         with self._lock:
             key = (dataclasses.replace(options, timeout_seconds=0), simulated)
             once = self._running.setdefault(key, threading.Lock())
@@ -91,7 +93,7 @@ class Runner:
                 self._outcomes[key] = self._run(trial, is_own_card=card is None)
             return self._outcomes[key]
 
-    def _run(self, trial: Trial, is_own_card: bool) -> Outcome:
+    def _run(self, trial: TrialRequest, is_own_card: bool) -> Outcome:
         options = trial.options
         with self._slots:
             if self.disturbance:  # leave the card to the newcomer
@@ -99,9 +101,9 @@ class Runner:
             batch = f": batch {options.batch}" if options.batch else ""
             size = f" at {format_shape(options.size)}" if options.size else ""
             self._listener.on_progress(f"Trial {self.trials + 1}{batch}{size}")
-            outcome = self._checked_for_newcomers(self._ask(trial))
+            outcome = self._checked_for_newcomers(self._ask_watching_growth(trial))
         if self.is_real and nccl_bytes(options):
-            outcome = counting_nccl(outcome, options)
+            outcome = _counting_nccl(outcome, options)
         with self._lock:
             self.trials += 1
             if is_own_card and options.batch:
@@ -111,9 +113,18 @@ class Runner:
                 self.tried.append((options, point))
         return outcome
 
-    def _ask(self, trial: Trial) -> Outcome:
+    def _ask_watching_growth(self, trial: TrialRequest) -> Outcome:
+        """Once a job's memory has been seen to grow, its trials are all watched: only they can follow a leak."""
+        outcome = self._ask(dataclasses.replace(trial, detailed=trial.detailed or self._has_grown))
+        if outcome.kind == GROWS:
+            self._has_grown = True
+            return self._ask(dataclasses.replace(trial, detailed=True))
+        self._has_grown = self._has_grown or outcome.grows
+        return outcome
+
+    def _ask(self, trial: TrialRequest) -> Outcome:
         if not (trial.survey or self._loading):
-            self._loading = self.client.run(Trial(trial.options, self.card, loads=True))
+            self._loading = self.client.run(TrialRequest(trial.options, self.card, loads=True))
         outcome = self._loading if self._loading and not self._loading.fits else self.client.run(trial)
         debug.log.debug(
             "%s on %s: %s in %.2f s %s", trial.options, trial.card, outcome.kind, outcome.seconds, outcome.message
@@ -132,6 +143,17 @@ class Runner:
             "Probe again, or simulate the card with --gpu NAME."
         )
         return outcome if outcome.fits else Outcome(DISTURBED, self.disturbance)
+
+
+def _counting_nccl(outcome: Outcome, options: Options) -> Outcome:
+    """Add the allowance to a trial on a real card, which measured its own context."""
+    outcome = dataclasses.replace(outcome, context_bytes=outcome.context_bytes + nccl_bytes(options))
+    parts = outcome.breakdown
+    return (
+        outcome.with_breakdown(parts.with_overheads(parts.peak.reserved_bytes, outcome.context_bytes))
+        if parts
+        else outcome
+    )
 
 
 def _without_knobs(options: Options) -> Options:

@@ -16,7 +16,8 @@ from oomdoc.engines.cuda import troubles
 from oomdoc.engines.cuda.meter import CudaMeter
 from oomdoc.engines.virtual import pretrained
 from oomdoc.record.cards import RealCard, card_like
-from oomdoc.trials.outcome import FITS, UNUSABLE, Outcome
+from oomdoc.record.outcome_kinds import FITS, UNUSABLE
+from oomdoc.trials.outcome import Outcome
 
 
 def survey(index: int) -> Outcome:

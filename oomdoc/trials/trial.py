@@ -1,178 +1,206 @@
-"""One trial of a script, from its next statement to an outcome."""
+"""One trial of a job, in its own process: from the request to the outcome."""
 
 import dataclasses
-import os
-import random
+import pickle
 import sys
 import threading
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from oomdoc.compat import cuda
-from oomdoc.engines.meter import Meter, with_real_card
-from oomdoc.fixes.registry import in_use
-from oomdoc.jobs.command import overrides
-from oomdoc.jobs.command.coverage import coverage_of
-from oomdoc.jobs.command.execution import run_module, run_statements
-from oomdoc.jobs.command.frameworks import follow_frameworks
-from oomdoc.jobs.command.gauge import Gauge
-from oomdoc.jobs.command.live import LiveScript
-from oomdoc.jobs.command.loaders import CutShort, Loaders
-from oomdoc.jobs.command.plan import ScriptOptions, TrialCoverage
-from oomdoc.jobs.command.planning import plan_of
-from oomdoc.jobs.command.program import Statement
-from oomdoc.jobs.command.shared_start import StartFinder
-from oomdoc.jobs.command.stop_rule import StopRule
-from oomdoc.jobs.command.switches import LOADER, Switch
+from oomdoc.engines.choose import Choice
+from oomdoc.engines.engine import Engine
+from oomdoc.jobs.figures import TrialFigures, use_of
+from oomdoc.jobs.job import FixEffect, JobRun, LoadedJob, TrialContext
+from oomdoc.jobs.stop_rule import StopRule
+from oomdoc.record.cards import capped
+from oomdoc.record.outcome_kinds import FITS, GROWS, INDEX, MEMORY, MODEL, TIMEOUT
+from oomdoc.record.schema import Failure
 from oomdoc.system import frames
 from oomdoc.system.units import counted, format_bytes
-from oomdoc.trials import figures
-from oomdoc.trials.outcome import FITS, INDEX, MEMORY, MODEL, TIMEOUT, Outcome
-from oomdoc.trials.protocol import Job, Leave, Trial
-from oomdoc.watcher import failures
+from oomdoc.trials.errors import outcome_of_error
+from oomdoc.trials.outcome import Outcome
+from oomdoc.trials.protocol import Leave, TrialRequest, WorkerSetup
+from oomdoc.watcher.attribution.breakdown import batch_bytes, fixed_bytes
+from oomdoc.watcher.conclusion import conclude
+from oomdoc.watcher.steps.tracker import StepTracker
 from oomdoc.watcher.watcher import Watcher
 
+_MAX_EVENTS = 2_000_000  # a trial is short, so its history can hold every step of even a very large model
 _WARNING_SECONDS = 1  # before the worker ends a trial that has not ended itself
-# What a script may raise only because its epoch was shorter than its loader's length.
-_SHORT_EPOCH_ERRORS = (StopIteration, ValueError, IndexError, ZeroDivisionError, AssertionError, UnboundLocalError)
+_USABLE_SHARE = 0.95  # of the card, for a projected leak: tensors that arrive one by one leave holes between them
+_NOTHING_ON_GPU = "The script put nothing on the GPU. Check that it calls .cuda() or .to('cuda') in its own process."
 
 
-class ScriptTrial:
-    """Without a plan, it explores the script and works one out."""
+class Trial:
+    """Runs a job under the step tracker until the stopping rule has seen enough, the job ends, or it fails.
 
-    def __init__(self, job: Job, trial: Trial, statements: Sequence[Statement], leave: Leave) -> None:
-        self._job, self._trial, self._statements, self._leave = job, trial, statements, leave
-        self._plan = trial.plan.script if trial.plan else None
-        self._turned = overrides.turned_in(trial.options, self._plan)
-        self._pid = os.getpid()
-        self._meter: Meter | None = None
+    The worker makes one in a fresh fork and calls `run`, which never returns: wherever the job then is, the trial
+    makes its outcome there and hands it to `leave`. The job's own clean-up would only take time.
+    """
+
+    def __init__(self, setup: WorkerSetup, job: LoadedJob, request: TrialRequest, leave: Leave) -> None:
+        self._engine: Engine = setup.engine
+        self._noun = setup.job.noun
+        self._fixes: Sequence[FixEffect] = [fix for fix in setup.fixes if fix.is_on(request.options)]
+        self._job = job
+        self._request = request
+        self._leave = leave
+        self._tracker = StepTracker()
+        self._figures = TrialFigures(self._tracker)
+        goal = request.plan.stop_point if request.plan else None
+        self._stop_rule = StopRule(self._tracker, self._figures, goal, request.detailed, self)
+        self._has_card = False
         self._watcher: Watcher | None = None
-        self._start: StartFinder | None = None
-        self._switches: list[Switch] = []
-        self._script = LiveScript(trial.plan.model if trial.plan else "")
-        self._stop_rule = self._script.follower = StopRule(
-            self._script, self._plan.stop_point if self._plan else None, self._end
-        )
-        batches = {each.value: value for each, value in self._turned.items() if each.kind == LOADER}
-        self._loaders = Loaders(self._stop_rule, self._plan.scans if self._plan else None, batches)
+        self._run: JobRun
 
-    def run(self, namespace: dict[str, Any]) -> NoReturn:
-        options = self._trial.options
-        random.seed(0)  # which a fork has just seeded by chance
-        self._job.engine.insert(self._trial.card)
-        sys.argv = [options.target, *overrides.arguments_with(options.script_arguments, self._turned)]
-        follow_frameworks(self._turned, self._switches, self._loaders)
-        if self._trial.plan:
-            assert isinstance(options, ScriptOptions)
-            for technique in in_use(options):
-                self._script.on_optimizer.append(technique.on_optimizer)
-                technique.on_script(self._script, options, self._trial.plan)
-        cuda.when_started(self._on_cuda)
-        timer = threading.Timer(max(0, options.timeout_seconds - _WARNING_SECONDS), self._time_out)
-        timer.daemon = True
-        timer.start()
+    def run(self) -> NoReturn:
+        request, tracker = self._request, self._tracker
+        context = TrialContext(
+            request.options, request.plan, request.card, self._fixes, tracker, self._stop_rule, self._open_card
+        )
+        tracker.listeners.append(self._figures)
+        self._run = self._job.start(context)
+        tracker.listeners.append(self._stop_rule)  # last, since it may end the trial
+        if self._engine.runs_cuda:  # the portable engine's process serves further trials, and has only the watchdog
+            timer = threading.Timer(max(0, request.options.timeout_seconds - _WARNING_SECONDS), self._time_out)
+            timer.daemon = True
+            timer.start()
         try:
-            run_statements(self._statements_to_run(), namespace)
-            if options.module:
-                run_module(options.target)
-        except SystemExit as error:
-            self._end(error if error.code else None, has_finished=not error.code)
-        except Exception as error:
+            self._run.run()
+        except (Exception, SystemExit) as error:
             self._end(error)
         self._end(None, has_finished=True)
 
-    def _statements_to_run(self) -> Any:
-        if self._plan:
-            overrides.rewrite_literals(self._statements, self._turned)
-            return self._statements
-        names = overrides.wanted_names(self._trial.options)
-        self._switches += overrides.literal_switches(self._statements, names)
-        overrides.follow_parsers(self._switches, names)
-        self._start, count = StartFinder(self._statements, names), len(self._switches)
+    def end(self, caught_error: Exception | None = None) -> NoReturn:
+        self._end(caught_error, was_caught=bool(caught_error))
 
-        def is_untouched() -> bool:
-            has_made_any = self._loaders.made or self._script.optimizers or self._script.has_built
-            return not (self._meter or has_made_any or self._switches[count:])
+    def ask_to_be_watched(self) -> NoReturn:
+        self._stop_watching()
+        self._leave(Outcome(GROWS))
 
-        return self._start.each_statement(is_untouched)
+    def _open_card(self) -> Watcher | None:
+        request = self._request
+        meter = self._tracker.meter = self._engine.open(request.card, request.device_index, request.cap_bytes)
+        self._has_card = True
+        for fix in self._fixes:
+            fix.on_device(meter)
+        if request.detailed:
+            self._watcher = Watcher(self._tracker, meter, max_events=_MAX_EVENTS)
+        return self._watcher
 
-    def _on_cuda(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        trial = self._trial
-        meter = self._meter = self._job.engine.open(trial.card, trial.device_index, trial.cap_bytes)
-        if settings := cuda.allocator_settings():
-            cuda.configure_allocator(settings.replace("cudaMallocAsync", "native"))  # torch read them at its import
-        for technique in in_use(trial.options):
-            technique.on_device(meter)
-        self._watcher = Watcher(meter) if trial.detailed else None
-        self._stop_rule.gauge = Gauge(meter)
-        self._script.follow()
-
-    def _end(self, error: BaseException | None, has_finished: bool = False) -> NoReturn:
-        """From wherever the script is: its own clean-up would only take time."""
+    def _end(self, error: BaseException | None, has_finished: bool = False, was_caught: bool = False) -> NoReturn:
         try:
-            outcome = self._outcome(error, has_finished)
+            outcome = self._outcome(error, has_finished, was_caught)
         except Exception as problem:
-            outcome = failures.outcome_of_error(problem)
+            outcome = outcome_of_error(problem)
+        self._stop_watching()
         self._leave(outcome)
 
-    def _outcome(self, error: BaseException | None, has_finished: bool) -> Outcome:
-        meter, stop_rule, tolerated = self._meter, self._stop_rule, None
-        if error and any(isinstance(each, CutShort) for each in (error, error.__cause__)):
-            error, tolerated = None, "the script asked its loader for one more batch"
-        outcome = failures.outcome_of_error(error, meter) if error else Outcome(FITS)
-        if outcome.kind == MODEL and self._may_be_from_cutting(error):
-            outcome, error, tolerated = Outcome(FITS), None, outcome.message.splitlines()[0]
+    def _stop_watching(self) -> None:
+        if self._engine.runs_cuda:  # its process ends here
+            return
+        self._tracker.stop()
+        if self._watcher:
+            self._watcher.stop()
+
+    def _outcome(self, error: BaseException | None, has_finished: bool, was_caught: bool) -> Outcome:
+        excuse = self._run.excuse(error) if error else None
+        error = None if excuse else error
+        meter = self._tracker.meter if self._has_card else None
+        outcome = outcome_of_error(error, meter) if error else Outcome(FITS)
         if outcome.kind not in (FITS, MEMORY, INDEX):
             return outcome
-        if not meter or not stop_rule.gauge:
-            problem = (
-                "The script put nothing on the GPU. Check that it calls .cuda() or .to('cuda') in its own process."
-            )
-            return outcome if error else Outcome(MODEL, problem)
-        if outcome.fits and (lapse := self._lapse()):
-            return Outcome(MEMORY if meter.stats()["num_ooms"] else MODEL, lapse)
-        visit = TrialCoverage(coverage_of(stop_rule, self._loaders, has_finished, tolerated))
-        outcome = figures.measured(dataclasses.replace(outcome, visit=visit), self._trial, stop_rule, meter)
+        if not meter:
+            return outcome if error else Outcome(MODEL, _NOTHING_ON_GPU)
+        if not error:
+            meter.end_step()
+        summary = self._run.summary(has_finished, excuse)
+        if outcome.fits and summary.lapse:
+            return Outcome(MEMORY if meter.stats()["num_ooms"] else MODEL, summary.lapse)
+        outcome = dataclasses.replace(
+            self._with_figures(outcome),
+            plan=summary.plan,
+            coverage=summary.coverage,
+            input_bytes=summary.input_bytes,
+            notes=(*summary.notes, *meter.notes()),
+        )
         if self._watcher:
-            outcome = figures.detailed(outcome, self._trial, self._watcher, self._job.engine, error, has_finished)
-        if self._start:
-            plan = plan_of(
-                self._script, stop_rule, self._loaders, self._switches, self._start.result(), bool(tolerated)
-            )
-            outcome = dataclasses.replace(outcome, plan=plan)
-        return with_real_card(outcome, meter)
+            ended = "error" if error else "finished" if has_finished else "step_limit"
+            outcome = self._with_case(outcome, self._watcher, ended, error, was_caught)
+        return self._with_real_card(outcome)
 
-    def _may_be_from_cutting(self, error: BaseException | None) -> bool:
-        stop_rule = self._stop_rule
-        is_expected = not self._plan or self._plan.stop_point.ends_in_error
-        is_after_cut = bool(stop_rule.latest_pass and stop_rule.latest_pass.is_cut and stop_rule.steps)
-        return is_expected and is_after_cut and isinstance(error, _SHORT_EPOCH_ERRORS)
+    def _with_figures(self, outcome: Outcome) -> Outcome:
+        tracker, figures = self._tracker, self._figures
+        tracker.read_peaks()
+        optimizers = list(figures.optimizers.values()) or [use_of(optimizer) for optimizer in tracker.optimizers]
+        gradient_bytes = sum(optimizer.gradient_bytes for optimizer in optimizers)
+        leaked_bytes = figures.projected_bytes - figures.allocated_bytes
+        outcome = dataclasses.replace(
+            outcome,
+            allocated_bytes=figures.projected_bytes,
+            reserved_bytes=figures.reserved_bytes + leaked_bytes,
+            context_bytes=tracker.meter.context_bytes(),
+            resting_bytes=max(0, figures.lasting_bytes - gradient_bytes),
+            lasting_bytes=figures.lasting_bytes,
+            training_bytes=figures.training_bytes,
+            optimizer=" and ".join(dict.fromkeys(optimizer.name for optimizer in optimizers)) or None,
+            optimizer_uses_foreach=any(optimizer.uses_foreach for optimizer in optimizers),
+            grows=bool(leaked_bytes or (tracker.training_loop and self._stop_rule.leak_in(tracker.training_loop))),
+        )
+        return self._with_projection(outcome, leaked_bytes) if outcome.fits and leaked_bytes else outcome
 
-    def _lapse(self) -> str | None:
-        """Why a run that ended well says nothing about the job that was planned."""
-        plan, stop_rule = self._plan, self._stop_rule
-        if plan and plan.stop_point.trains and not stop_rule.steps:
-            return "The script took no training step."
-        effective_batch = getattr(self._trial.options, "effective_batch", None)
-        if plan and plan.batch_knob and effective_batch:
-            wanted = plan.samples_per_step * effective_batch / plan.batch_knob.value
-            if stop_rule.samples_per_step < 0.7 * wanted:
-                return "The script's own accumulation does not keep the effective batch."
-        return None
+    def _with_projection(self, outcome: Outcome, leaked_bytes: int) -> Outcome:
+        """Judge the steps that were left out."""
+        real = self._tracker.meter.describe()
+        card = capped(real.card, self._request.cap_bytes) if real else self._request.card
+        assert card
+        is_slight = leaked_bytes <= self._figures.allocated_bytes // 100
+        if is_slight or outcome.allocated_bytes <= _USABLE_SHARE * card.usable_bytes:
+            return dataclasses.replace(outcome, reserved_bytes=min(outcome.reserved_bytes, card.usable_bytes))
+        message = f"What the job keeps would add {format_bytes(leaked_bytes)} in the steps that follow."
+        return dataclasses.replace(outcome, kind=MEMORY, message=message, failure=Failure(message=message))
+
+    def _with_case(
+        self, outcome: Outcome, watcher: Watcher, ended: str, error: BaseException | None, was_caught: bool
+    ) -> Outcome:
+        request, meter = self._request, watcher.meter
+        choice = Choice(self._engine, request.card, cap_bytes=request.cap_bytes)
+        device = choice.device_as_found(meter.describe(), meter.index)
+        target = request.options.target
+        case, history = conclude(watcher, self._engine.name, device, target, ended, error, was_caught=was_caught)
+        parts = case.parts
+        if not error:
+            parts = parts.with_kept(outcome.allocated_bytes - self._figures.allocated_bytes)
+            parts = parts.with_overheads(outcome.reserved_bytes, outcome.context_bytes)
+        repeats_one_step = not error and self._tracker.declared_model is not None
+        return dataclasses.replace(
+            outcome,
+            case=dataclasses.replace(case, parts=parts, fit_command=None),
+            failure=case.failure or outcome.failure,
+            batch_bytes=batch_bytes(history, self._tracker.all_steps) if repeats_one_step else None,
+            fixed_bytes=fixed_bytes(history) if repeats_one_step else None,
+            snapshot=pickle.dumps(history.snapshot) if request.snapshot else None,
+        )
+
+    def _with_real_card(self, outcome: Outcome) -> Outcome:
+        meter = self._tracker.meter
+        try:
+            return dataclasses.replace(outcome, real_card=meter.describe(), was_full=meter.was_full())
+        except RuntimeError:  # after some errors CUDA answers nothing more
+            return outcome
 
     def _time_out(self) -> None:
+        """In a thread of its own: say where the job is, and how far it got."""
+        tracker = self._tracker
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         file, line = frames.location(frames.telling_frame(frames.live_stack(frame)))
-        stop_rule, seconds = self._stop_rule, self._trial.options.timeout_seconds
-        seen = "It had put nothing on the GPU."
-        if self._meter and stop_rule.gauge:
-            peak_bytes = max(stop_rule.gauge.allocated_bytes, self._meter.stats()["allocated_bytes"]["all"]["peak"])
-            progress = f"{counted(stop_rule.calls, 'call')} of a model and {counted(stop_rule.steps, 'training step')}"
-            seen = f"It had made {progress}, and its tensors had peaked at {format_bytes(peak_bytes)}."
+        seen = "" if self._has_card else " It had put nothing on the GPU."
+        if tracker.is_started:
+            peak_bytes = max(self._figures.allocated_bytes, tracker.meter.stats()["allocated_bytes"]["all"]["peak"])
+            calls, steps = counted(tracker.model_calls, "call"), counted(tracker.seen.training_steps, "training step")
+            peak = format_bytes(peak_bytes)
+            seen = f" It had made {calls} of a model and {steps}, and its tensors had peaked at {peak}."
         where = f" at {file}:{line}" if file else ""
-        message = (
-            f"The script was still running{where} after {seconds:g} s. {seen} If it is only slow, raise --timeout."
-        )
-        self._leave(Outcome(TIMEOUT, message))
+        seconds = self._request.options.timeout_seconds
+        advice = "If it is only slow, raise --timeout."
+        self._leave(Outcome(TIMEOUT, f"The {self._noun} was still running{where} after {seconds:g} s.{seen} {advice}"))

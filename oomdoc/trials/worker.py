@@ -1,4 +1,4 @@
-"""A worker: imports torch and loads its subject once, then forks a fresh process for each trial.
+"""A worker: imports torch and loads its job once, then forks a fresh process for each trial.
 
 Requests come as (id, trial) on standard input. Each trial's outcome is written to a file in the job's scratch folder,
 and (id, exit status) goes back on standard output. What the model prints goes to standard error.
@@ -29,43 +29,52 @@ from oomdoc.engines.launch import python_command
 from oomdoc.guard import inside as guard
 from oomdoc.guard.seccomp import kill_unasked
 from oomdoc.record.cards import Card
+from oomdoc.record.outcome_kinds import FITS
 from oomdoc.system import debug, frames
-from oomdoc.trials.outcome import FITS, Outcome
-from oomdoc.trials.protocol import LOADING, NEEDS_FRESH_PROCESS, Job, Leave, Trial, receive, send
+from oomdoc.trials.outcome import Outcome
+from oomdoc.trials.protocol import LOADING, NEEDS_FRESH_PROCESS, Leave, TrialRequest, WorkerSetup, receive, send
 
 _TOUCHED_CUDA = 77  # an exit status
 _POLL_SECONDS = 0.005
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000  # while libraries are imported
 
 
+class _TrialEnded(BaseException):
+    """Leaves a trial without ending its process, where that can serve another."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
 class Worker:
-    def __init__(self, job: Job, requests: IO[bytes], replies: IO[bytes]) -> None:
+    def __init__(self, setup: WorkerSetup, requests: IO[bytes], replies: IO[bytes]) -> None:
         gc.disable()  # importing torch makes millions of objects, and no garbage
         from oomdoc.compat.modules import import_compiler
 
         import_compiler()
-        self._job, self._requests, self._replies = job, requests, replies
+        importlib.import_module("oomdoc.trials.trial")  # once, and not in every fork
+        self._setup, self._requests, self._replies = setup, requests, replies
         self._loading_id = LOADING  # the request that hears how the loading went
-        self._trials = job.subject.open(job)
-        job.engine.prepare()
+        self._job = setup.job.open(setup.engine, setup.options, setup.fixes)
+        setup.engine.prepare()
         gc.freeze()
         gc.enable()
-        debug.log.debug("a worker is ready on the %s engine", job.engine.name)
+        debug.log.debug("a worker is ready on the %s engine", setup.engine.name)
 
     def main(self) -> None:
         import torch
 
         from oomdoc.trials.early_questions import answer_until_cuda_starts
 
-        if not self._job.forks:
+        if not self._setup.forks:
             self._serve_without_forking()
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         send(self._replies, (LOADING, 0))
         self._loading_id, card = self._serve_without_loading()
-        if card and self._job.engine.runs_cuda:
+        if card and self._setup.engine.runs_cuda:
             answer_until_cuda_starts(card)
         # Keep as much ready as can be without touching CUDA, which a fork cannot inherit.
-        for preload in (self._preload_subject, self._preload_libraries, lambda: None):
+        for preload in (self._preload_job, self._preload_libraries, lambda: None):
             pid = os.fork()
             if not pid:
                 self._serve_after(preload)
@@ -78,7 +87,7 @@ class Worker:
 
     def _serve_without_loading(self) -> tuple[int, Card | None]:
         """Until it is asked to load. If Python's own start-up has started the driver, no fork can use it."""
-        must_spawn = self._job.engine.has_touched_device()
+        must_spawn = self._setup.engine.has_touched_device()
         while True:
             request, trial = receive(self._requests)
             if trial.loads and not must_spawn:
@@ -94,21 +103,22 @@ class Worker:
         self._path(request, "outcome").write_bytes(pickle.dumps(Outcome(FITS)))
         send(self._replies, (request, 0))
 
-    def _fork(self, request: int, trial: Trial) -> int:
+    def _fork(self, request: int, trial: TrialRequest) -> int:
         pid = os.fork()
         if not pid:
+            _rebuild_thread_pool()
             self._exit_with(request, self._run(request, trial))
         return pid
 
-    def _spawn(self, request: int, trial: Trial) -> int:
+    def _spawn(self, request: int, trial: TrialRequest) -> int:
         with subprocess.Popen(python_command(__name__), stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
             assert process.stdin
             with contextlib.suppress(OSError):  # its status says that it died
-                send(process.stdin, dataclasses.replace(self._job, forks=False))
+                send(process.stdin, dataclasses.replace(self._setup, forks=False))
                 send(process.stdin, (request, trial))
             return process.wait()
 
-    def _preload_subject(self) -> None:
+    def _preload_job(self) -> None:
         from oomdoc.compat import cuda
 
         known, pid = set(sys.modules), os.getpid()
@@ -123,10 +133,10 @@ class Worker:
                 list_libraries()
                 os._exit(_TOUCHED_CUDA)
 
-        if self._job.engine.runs_cuda:
+        if self._setup.engine.runs_cuda:
             cuda.when_started(give_up)
         try:
-            self._trials.preload()
+            self._job.preload()
         finally:
             list_libraries()
 
@@ -136,20 +146,20 @@ class Worker:
                 importlib.import_module(name)
 
     def _serve_after(self, preload: Callable[[], None]) -> NoReturn:
-        from oomdoc.watcher.failures import outcome_of_error
+        from oomdoc.trials.errors import outcome_of_error
 
-        self._arm(self._loading_id, self._job.options.timeout_seconds)
+        self._arm(self._loading_id, self._setup.options.timeout_seconds)
         thresholds = gc.get_threshold()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         try:
             preload()
         except BaseException as error:
-            if self._job.engine.has_touched_device():  # on no card in particular, so let a trial try again
+            if self._setup.engine.has_touched_device():  # on no card in particular, so let a trial try again
                 os._exit(_TOUCHED_CUDA)
             self._exit_with(self._loading_id, outcome_of_error(error))
         faulthandler.cancel_dump_traceback_later()
         _flush()
-        if self._job.engine.has_touched_device():
+        if self._setup.engine.has_touched_device():
             os._exit(_TOUCHED_CUDA)
         gc.set_threshold(*thresholds)
         gc.collect()
@@ -169,7 +179,7 @@ class Worker:
         while True:
             if select.select([self._requests], [], [], _POLL_SECONDS if running else None)[0]:
                 request, trial = receive(self._requests)
-                self._trials.prepare_for(trial)
+                self._job.prepare_for(trial.plan)
                 running[self._fork(request, trial)] = request
             for pid in list(running):
                 finished, status = os.waitpid(pid, os.WNOHANG)
@@ -186,12 +196,12 @@ class Worker:
                 self._say_loaded(request)
                 continue
             outcome = self._run(request, trial)
-            if is_used and not self._trials.is_loaded:  # some files cannot run twice, as when they register a name
+            if is_used and not self._job.is_loaded:  # some files cannot run twice, as when they register a name
                 os._exit(NEEDS_FRESH_PROCESS)
-            self._trials.forget()
+            self._job.forget()
             is_used = True
             baseline.restore()
-            if not self._job.engine.is_device_as_new():
+            if not self._setup.engine.is_device_as_new():
                 self._exit_with(request, outcome)
             faulthandler.cancel_dump_traceback_later()
             self._report(request, outcome)
@@ -199,10 +209,11 @@ class Worker:
                 os.dup2(output, descriptor)
             send(self._replies, (request, 0))
 
-    def _run(self, request: int, trial: Trial) -> Outcome:
+    def _run(self, request: int, trial: TrialRequest) -> Outcome:
         import torch
 
-        from oomdoc.watcher.failures import outcome_of_error
+        from oomdoc.trials.errors import outcome_of_error
+        from oomdoc.trials.trial import Trial
 
         started = time.monotonic()
 
@@ -212,6 +223,8 @@ class Worker:
             )
 
         def leave(outcome: Outcome) -> NoReturn:
+            if not self._setup.forks and not self._setup.engine.runs_cuda:
+                raise _TrialEnded(outcome)
             self._exit_with(request, stamped(outcome))
 
         self._arm(request, trial.options.timeout_seconds)
@@ -221,18 +234,20 @@ class Worker:
                 for descriptor in (1, 2):
                     os.dup2(nowhere.fileno(), descriptor)
         try:
-            outcome = self._survey(trial, leave) if trial.survey else self._trials.run(trial, leave)
+            outcome = self._survey(trial, leave) if trial.survey else Trial(self._setup, self._job, trial, leave).run()
+        except _TrialEnded as ending:
+            outcome = ending.outcome
         except BaseException as error:
             outcome = outcome_of_error(error)
         return stamped(outcome)
 
-    def _survey(self, trial: Trial, leave: Leave) -> Outcome:
+    def _survey(self, trial: TrialRequest, leave: Leave) -> Outcome:
         from oomdoc.trials.survey import survey, survey_at_first_use
 
         if trial.follows_script:
             survey_at_first_use(trial.device_index, leave)
             with contextlib.suppress(Exception, SystemExit):  # a trial will meet the same error, and report it
-                self._trials.run_unwatched()
+                self._job.run_unwatched()
         return survey(trial.device_index)
 
     def _arm(self, request: int, timeout_seconds: float) -> None:
@@ -256,7 +271,14 @@ class Worker:
                 child.kill()
 
     def _path(self, request: int, kind: str) -> Path:
-        return Path(self._job.scratch, f"{request}.{kind}")
+        return Path(self._setup.scratch, f"{request}.{kind}")
+
+
+def _rebuild_thread_pool() -> None:
+    """After a fork torch does this on first use, without a lock. With two cards, two autograd threads race to it."""
+    import torch
+
+    torch.set_num_threads(torch.get_num_threads())
 
 
 def _flush() -> None:
@@ -286,8 +308,8 @@ def main() -> None:
     debug.start_logging()
     guard.start()
     try:
-        job = receive(requests)
-        Worker(job, requests, replies).main()
+        setup = receive(requests)
+        Worker(setup, requests, replies).main()
     except EOFError:  # oomdoc has finished
         pass
     except OSError as error:

@@ -9,8 +9,9 @@ from oomdoc.compat import cuda
 from oomdoc.engines.meter import Meter
 from oomdoc.watcher.attribution.breakdown import breakdown
 from oomdoc.watcher.attribution.history import History
-from oomdoc.watcher.attribution.recorder import BACKWARD, FORWARD, INFERENCE, SETUP, Label, Mark, Owned, Recorder
+from oomdoc.watcher.attribution.recorder import Label, Mark, Owned, Recorder
 from oomdoc.watcher.evidence import Breakdown
+from oomdoc.watcher.steps.events import BACKWARD, FORWARD, INFERENCE, SETUP
 
 _MAX_ENTRIES = 20_000
 _SHORT_LIVED = ("inputs", "gradients")

@@ -4,9 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 
 from oomdoc.record.schema import Category, LineUse, ModuleUse, Peak, TensorUse, Timeline
+from oomdoc.system.frames import Place
 from oomdoc.system.units import Shape
-
-Place = tuple[str | None, int | None]  # a file and a line
 
 
 @dataclass(frozen=True)
@@ -59,6 +58,8 @@ class IdleCheckpointing:
 
 @dataclass(frozen=True)
 class Breakdown:
+    """Where the memory is at one moment."""
+
     peak: Peak
     categories: tuple[Category, ...]
     modules: tuple[ModuleUse, ...]
@@ -71,6 +72,11 @@ class Breakdown:
     attention: AttentionUse | None = None
     idle_checkpointing: IdleCheckpointing | None = None
 
+    @property
+    def needed_bytes(self) -> int:
+        """Its tensors, with the one that could not be made."""
+        return self.peak.allocated_bytes + (self.request.bytes if self.request else 0)
+
     def grown_to(self, allocated_bytes: int) -> "Breakdown":
         """For a later peak that was too near this one to be worth a snapshot."""
         extra_bytes = max(0, allocated_bytes - self.peak.allocated_bytes)
@@ -79,6 +85,20 @@ class Breakdown:
         )
         peak = dataclasses.replace(self.peak, allocated_bytes=self.peak.allocated_bytes + extra_bytes)
         return dataclasses.replace(self, peak=peak, categories=tuple(categories))
+
+    def with_kept(self, kept_bytes: int) -> "Breakdown":
+        """With what a leak would add in the steps that were left out."""
+        categories = tuple(
+            Category(category.name, category.bytes + kept_bytes) if category.name == "kept" else category
+            for category in self.categories
+        )
+        peak = dataclasses.replace(
+            self.peak,
+            allocated_bytes=self.peak.allocated_bytes + kept_bytes,
+            tensor_bytes=(self.peak.tensor_bytes or 0) + kept_bytes,
+            needs_bytes=self.peak.needs_bytes and self.peak.needs_bytes + kept_bytes,
+        )
+        return dataclasses.replace(self, peak=peak, categories=categories)
 
     def as_needed(self) -> "Breakdown":
         """Without the cache that only a card with room to spare keeps."""

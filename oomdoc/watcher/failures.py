@@ -8,14 +8,13 @@ from types import TracebackType
 
 import torch
 
-from oomdoc.engines.meter import Meter
 from oomdoc.messages.reading import read_failure, read_message
+from oomdoc.record.outcome_kinds import INDEX, MEMORY, MODEL, OUR_FAULT
 from oomdoc.record.schema import Failure
-from oomdoc.system import debug, frames
-from oomdoc.system.errors import OomdocError, UsageError
+from oomdoc.system import frames
+from oomdoc.system.errors import OomdocError
 from oomdoc.system.frames import location
 from oomdoc.system.units import MIB
-from oomdoc.trials.outcome import INDEX, MEMORY, MODEL, OUR_FAULT, USAGE, Outcome
 
 _INDEX_LIMIT = re.compile(
     r"32.?bit|32BitIndex|INT_MAX|int32_t|numeric_limits<int|invalid configuration argument|integer out of range"
@@ -63,19 +62,6 @@ def is_our_fault(error: BaseException) -> bool:
         return True
     is_under_model = any(_origin(each) != frames.PLUMBING for each in traceback_entries(error))
     return isinstance(error, _SLIPS) and not (is_under_model and isinstance(error, _KERNEL_REFUSALS))
-
-
-def outcome_of_error(error: BaseException, meter: Meter | None = None) -> Outcome:
-    if isinstance(error, UsageError):
-        return Outcome(USAGE, str(error))
-    kind = kind_of(error)
-    if kind == OUR_FAULT:
-        return Outcome(kind, debug.fault_summary(error))
-    hint = getattr(error, "oomdoc_hint", None)
-    if kind == MODEL and meter:
-        hint = meter.explain(error) or hint
-    message = "\n".join(filter(None, [describe(error), hint]))
-    return Outcome(kind, message, failure=failure_of(error) if kind != MODEL else None)
 
 
 def describe(error: BaseException) -> str:

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 
 from oomdoc.engines.meter import Meter
-from oomdoc.findings import uncertainty
 from oomdoc.record.schema import Peak
+from oomdoc.trace import uncertainty
 from oomdoc.trace.ledger import Block
 from oomdoc.trace.replay import Replay
 from oomdoc.watcher.attribution.history import History

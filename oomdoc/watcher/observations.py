@@ -1,4 +1,4 @@
-"""What a watcher has seen: plain data, from which diagnose/script/ draws the findings."""
+"""What a watcher has seen: plain data, from which the findings are drawn."""
 
 import copy
 import math
@@ -6,9 +6,13 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 
 from oomdoc.record.schema import LineUse
-from oomdoc.system.units import Shape, format_shape
-from oomdoc.watcher.evidence import Place, Request
+from oomdoc.system.frames import Place
+from oomdoc.system.units import MIB, Shape, format_shape
+from oomdoc.watcher.evidence import Request
 from oomdoc.watcher.steps.growth import Thinned
+
+MIN_NEEDLESS_BYTES = 16 * MIB  # a smaller needless graph is worth neither following nor reporting
+MAX_SITES = 64  # loops, or places that call a model. It bounds the cost where every step has a new stack
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Loop:
 
     is_training: bool
     steps: int = 0
+    projected_bytes: int = 0  # what its leak would add in the steps that a trial left out
+    last_look_step: int = 0  # after which the watcher last looked at who holds the memory
     resting: Thinned = field(default_factory=Thinned)
     recent_inputs: deque[StepInput] = field(default_factory=lambda: deque(maxlen=512))
     # The last inputs that set a new peak, each with that peak and the bytes at rest.
@@ -67,12 +73,17 @@ class Holding:
     through_graph: bool = False  # most of the bytes are kept by the tensors' graphs
     has_graph: bool = False
     through_exception: bool = False
-    is_bounded: bool = False
+    bound_bytes: int | None = None  # what a deque with a `maxlen` will hold when it is full
     in_library: bool = False
     visible_bytes: int = 0  # of the tensors themselves, which as views may keep far more
     stored_by: LineUse | None = None
     function: str | None = None  # the library's that made them
+    code: str | None = None  # of the line at `place`
     is_read: bool = False  # the code does more with it than add to it
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.bound_bytes is not None
 
 
 @dataclass(frozen=True)
@@ -180,7 +191,7 @@ class Observations:
     spare_models: list[SpareModel] = field(default_factory=list)
     stale_result: StaleResult | None = None
     collectable_bytes: int | None = None
-    garbage_place: Place = (None, None)
+    garbage_place: Place = field(default_factory=Place)
     never_trains: bool = False
 
     def forget_failure(self) -> None:

@@ -53,3 +53,9 @@ def _parts_of(owner: object) -> Iterator[torch.Tensor]:
             yield part
         elif part is not None:
             yield from _parts_of(part)
+
+
+def own_part(tensor: torch.Tensor) -> torch.Tensor:
+    """What this rank has of one that DeepSpeed or FSDP has sharded."""
+    shard = getattr(tensor, "ds_tensor", None)
+    return shard if shard is not None else tensor.to_local() if hasattr(tensor, "to_local") else tensor

@@ -42,7 +42,7 @@ STATISTICS = """
 """
 
 CAUSES = {  # the kind, words that the finding must have, and the script
-    "a convolution's error is caught": ("caught_oom", "2 times", """
+    "a convolution's error is caught": ("caught_oom", "the script caught the error", """
         for batch in 2, 2, 2, 400, 2, 400:
             try:
                 learn(model(zeros(batch, 3, 256, 256)).mean())  # here
@@ -249,31 +249,40 @@ HEALTHY = {
 
 @pytest.fixture
 def run(oomdoc, write):
-    def run_script(body, setup=SETUP):
+    def run_script(body, setup=SETUP, command="run"):
         lines = write("train.py", setup + textwrap.dedent(body)).read_text("utf-8").splitlines()
-        done = oomdoc("run", "--memory", "2GiB", "train.py", record=True)
+        quickly = ("--no-search", "--no-fixes") if command == "fit" else ()
+        done = oomdoc(command, *quickly, "--memory", "2GiB", "train.py", record=True)
         done.line = next((number for number, line in enumerate(lines, 1) if line.endswith("# here")), None)
         done.parts = {each["name"]: each["bytes"] for each in done.record["categories"]}
         done.words = " ".join(done.stdout.split())
-        assert "diagnosis failed" not in done.words and done.record["run"]["ended"] != "error", done.stderr
+        assert "diagnosis failed" not in done.words
+        assert command == "fit" or done.record["run"]["ended"] != "error", done.stderr
         return done
 
     return run_script
 
 
+@pytest.mark.parametrize("command", ["run", "fit"])
 @pytest.mark.parametrize("name", CAUSES)
-def test_cause(run, name):
+def test_cause(run, name, command):
     kind, words, body = CAUSES[name]
-    done = run(body, SETUP if "backward" in body or "learn" in body else SETUP.replace("loss.backward()", "pass"))
+    trains = "backward" in body or "learn" in body
+    done = run(body, SETUP if trains else SETUP.replace("loss.backward()", "pass"), command)
     first = done.record["findings"][0]
     assert (first["kind"], first["line"], first["caution"]) == (kind, done.line, False)
     assert words in json.dumps(first, ensure_ascii=False) and first["bytes"] and first["cure"]
 
 
+def test_each_error_that_is_caught_is_counted(run):
+    assert "ran out 2 times" in run(CAUSES["a convolution's error is caught"][2]).words
+
+
+@pytest.mark.parametrize("command", ["run", "fit"])
 @pytest.mark.parametrize("name", HEALTHY)
-def test_healthy(run, name):
-    done = run(HEALTHY[name])
-    assert done.record["findings"] == [] and "Healthy" in done.words
+def test_healthy(run, name, command):
+    done = run(HEALTHY[name], command=command)
+    assert done.record["findings"] == [] and done.words.startswith("✓")
 
 
 @pytest.mark.parametrize("call", ["Net().requires_grad_(False)(images)", "Net().encode(images).sum().backward()"])

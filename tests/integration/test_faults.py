@@ -178,7 +178,7 @@ def test_a_full_disk_loses_nothing(tmp_path):
 PLANTED = """
 import oomdoc.jobs.model.steps as steps, torch
 net = torch.nn.Linear(8, 8)
-ours = "def run(self, batch, size):\\n    {}[batch] if batch > 100 else usual(self, batch, size)"
+ours = "def run(self, batch, *rest):\\n    {}[batch] if batch > 100 else usual(self, batch, *rest)"
 names = {"usual": steps.Step.run}
 exec(compile(ours, steps.__file__, "exec"), names)
 steps.Step.run = names["run"]

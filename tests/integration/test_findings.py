@@ -1,4 +1,4 @@
-"""Each finding of `run` on a script with that fault planted, and none on healthy ones. `# here` marks the line."""
+"""Each finding on a script with that fault planted, and none on healthy ones. `# here` marks the line."""
 
 import textwrap
 
@@ -198,23 +198,30 @@ HEALTHY = {
 }
 
 
+COMMANDS = {"run": ("run", "--strict"), "fit": ("fit", "--no-search", "--no-fixes")}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
 @pytest.mark.parametrize("name", FAULTS)
-def test_fault(oomdoc, write, name):
+def test_fault(oomdoc, write, name, command):
     kind, holder, body = FAULTS[name]
     lines = write("train.py", SETUP + textwrap.dedent(body)).read_text().splitlines()
-    done = oomdoc("run", "--strict", "--memory", "4.5GiB", "train.py", record=True)
+    done = oomdoc(*COMMANDS[command], "--memory", "4.5GiB", "train.py", record=True)
     first = done.record["findings"][0]
-    assert (first["kind"], first["file"], done.returncode) == (kind, "train.py", 1)
+    assert (first["kind"], first["file"]) == (kind, "train.py")
+    assert done.returncode == (1 if command == "run" or not done.record["fits"] else 0)
     assert lines[first["line"] - 1].endswith("# here")
     assert (holder or "") in (first["holder"] or "")
     assert first["cure"]
 
 
+@pytest.mark.parametrize("command", COMMANDS)
 @pytest.mark.parametrize("name", HEALTHY)
-def test_healthy(oomdoc, write, name):
+def test_healthy(oomdoc, write, name, command):
     write("train.py", SETUP + textwrap.dedent(HEALTHY[name]))
-    done = oomdoc("run", "--strict", "train.py", record=True)
-    assert (done.record["findings"], done.record["notes"], done.returncode) == ([], [], 0)
+    done = oomdoc(*COMMANDS[command], "train.py", record=True)
+    assert (done.record["findings"], done.returncode) == ([], 0)
+    assert [each for each in done.record["notes"] if "batch could not be found" not in each] == []
 
 
 def test_a_leak_foretells_the_step_at_which_the_card_is_full(oomdoc):

@@ -8,7 +8,7 @@ import pytest
 
 from oomdoc.engines.choose import VIRTUAL
 from oomdoc.engines.launch import Launch
-from oomdoc.record.cards import NCCL_BYTES
+from oomdoc.record.nccl import NCCL_BYTES
 from oomdoc.record.options import Options
 
 pytestmark = pytest.mark.virtual

@@ -7,13 +7,13 @@ import statistics
 import pytest
 
 from benchmarks import portable_accuracy as accuracy
+from oomdoc.jobs.kinds import Model
 from oomdoc.record.cards import find_card
 from oomdoc.record.options import Options
+from oomdoc.record.outcome_kinds import MEMORY, MODEL
 from oomdoc.search.devices import Devices
 from oomdoc.system.units import GIB, MIB
-from oomdoc.trials.outcome import MEMORY, MODEL
 from oomdoc.trials.runner import Listener
-from oomdoc.trials.subjects import Model
 
 # Each case is a batch size, so that one worker runs them all. `x` is 4 MiB of float32 that needs a gradient.
 CASES = """

@@ -122,7 +122,8 @@ def test_the_3d_vgg_needs_over_100_gib_and_passes_the_index_limit(oomdoc):
     record = oomdoc("probe", SAMPLES / "vgg3d.py", *flags, record=True).record
     adds_up(record)
     assert record["peak"]["device_bytes_at_least"] > 100 * GIB
-    (finding,) = record["findings"]
+    request, finding = record["findings"]
+    assert (request["kind"], request["bytes"]) == ("large_allocation", 10 * 64 * 224**3 * 4)
     assert (finding["kind"], finding["caution"]) == ("index_limit", True)
     assert f"{10 * 64 * 224**3:,}" in finding["message"]
 

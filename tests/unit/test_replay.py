@@ -4,10 +4,10 @@ import dataclasses
 
 import pytest
 
-from oomdoc.findings.uncertainty import is_narrow_failure, is_narrow_fit
 from oomdoc.system.units import MIB
 from oomdoc.trace.ledger import Ledger
 from oomdoc.trace.replay import Replay
+from oomdoc.trace.uncertainty import is_narrow_failure, is_narrow_fit
 
 ROOMY_BYTES = 1 << 40
 # 40 MiB are cut from a cached 400, which then cannot go back to the card: 540 MiB of tensors need 900.

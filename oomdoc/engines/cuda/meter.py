@@ -8,14 +8,13 @@ import torch
 
 from oomdoc.compat import cuda
 from oomdoc.engines.cuda import nvml, sharing
+from oomdoc.engines.cuda.troubles import TUNING
 from oomdoc.engines.meter import Meter
 from oomdoc.engines.virtual.build import ROCM
-from oomdoc.findings.machine import TUNING
 from oomdoc.record.cards import Card, RealCard, estimated_context_bytes, short_name
 from oomdoc.system.errors import MeasureError, UsageError
 from oomdoc.system.host_memory import host_memory
 from oomdoc.system.units import counted
-from oomdoc.trace.ledger import Ledger
 
 
 def check_device(index: int) -> None:
@@ -40,8 +39,8 @@ class CudaMeter(Meter):
         self._cap_bytes = cap_bytes
         self._free_at_start_bytes: int | None = None
         self._withheld_bytes: int | None = None
-        self._steps = 0
-        self._tuned_at_clock: int | None = None
+        self._earlier_reserved_bytes = 0  # the peak before it was last reset
+        self._has_forgotten_tuning = False
         self._before = self._usage()  # the context does not exist yet
         if is_ours:
             torch.cuda.set_device(index)
@@ -101,7 +100,7 @@ class CudaMeter(Meter):
 
     def describe(self) -> RealCard:
         properties, books, context_bytes = self._properties, self._books(), self.context_bytes()
-        peak_has_tuning = bool(torch.backends.cudnn.benchmark) and self._tuned_at_clock is None
+        peak_has_tuning = bool(torch.backends.cudnn.benchmark) and not self._has_forgotten_tuning
 
         def card(total_bytes: int, others_bytes: int = 0) -> Card:
             return Card(
@@ -119,7 +118,7 @@ class CudaMeter(Meter):
             return RealCard(card(self._cap_bytes or room_bytes), is_unified=True, peak_has_tuning=peak_has_tuning)
         withheld_bytes = books.withheld_bytes or self._withheld_bytes or 0
         total_bytes = books.total_bytes - withheld_bytes
-        peak_bytes = max(self._peaks[1], self.stats()["reserved_bytes"]["all"]["peak"]) + context_bytes
+        peak_bytes = self._peak_reserved_bytes() + context_bytes
         return RealCard(
             card(total_bytes, books.others_bytes),
             other_processes=tuple(books.others),
@@ -134,28 +133,26 @@ class CudaMeter(Meter):
         before = {each.pid: each.bytes or 0 for each in self._before.processes}
         return sum(min(each.bytes or 0, before.get(each.pid, 0)) for each in books.others)
 
+    def reset_peaks(self) -> None:
+        self._earlier_reserved_bytes = self._peak_reserved_bytes()
+        super().reset_peaks()
+
+    def _peak_reserved_bytes(self) -> int:
+        return max(self._earlier_reserved_bytes, self.stats()["reserved_bytes"]["all"]["peak"])
+
     def end_step(self) -> None:
         super().end_step()
-        self._steps += 1
-        if self._steps == 1 and torch.backends.cudnn.benchmark:
-            self._forget_tuning()
         self._keep_to_cap()
 
-    def _forget_tuning(self) -> None:
-        """cuDNN has tried its algorithms with as much workspace as it could get, and can do with less."""
-        torch.cuda.empty_cache()
-        self.take_peak_bytes()
-        self._peaks, self._tuned_at_clock = (0, 0), self.clock()
-
-    def ledger(self, snapshot: dict[str, Any]) -> Ledger:
-        ledger = super().ledger(snapshot)
-        later_count = 0 if self._tuned_at_clock is None else self.clock() - self._tuned_at_clock
-        if 0 < later_count <= len(ledger.allocations):
-            ledger.settled_moment = ledger.allocations[-later_count].born
-        return ledger
+    def forget_tuning(self) -> bool:
+        if torch.backends.cudnn.benchmark:
+            torch.cuda.empty_cache()
+            super().reset_peaks()
+            self._earlier_reserved_bytes, self._has_forgotten_tuning = 0, True
+        return self._has_forgotten_tuning
 
     def notes(self) -> list[str]:
-        return [] if self._tuned_at_clock is None else [f"{TUNING}, so the figures are those of the later steps."]
+        return [f"{TUNING}, so the figures are those of the later steps."] if self._has_forgotten_tuning else []
 
     def _keep_to_cap(self) -> None:
         limits = [] if self._free_at_start_bytes is None else [self._free_at_start_bytes]

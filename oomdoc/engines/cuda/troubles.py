@@ -40,6 +40,7 @@ _TROUBLES = (
     ),
 )
 
+TUNING = "cudnn.benchmark is on: cuDNN takes what is free to try its algorithms in the first step, and can do with less"
 CPU_TORCH = f"torch cannot use the GPU: this torch is built for the CPU only. Install a CUDA build: {_OTHER_TORCH}."
 
 

@@ -90,6 +90,10 @@ def is_card_empty() -> bool:
 
 
 class PortableMeter(Meter):
+    """Reads the model of the allocator. Making one puts an empty card in."""
+
+    runs_cuda = False
+
     def __init__(self, card: Card) -> None:
         super().__init__(0, card.context_bytes)
         self._memory = memory.insert(card)
@@ -104,6 +108,9 @@ class PortableMeter(Meter):
 
     def _counters(self) -> tuple[Callable[[int], dict[str, Any]], Callable[[int], None]]:
         return lambda _: self._memory.stats(), lambda _: self._memory.allocator.reset_peaks()
+
+    def unpadded_bytes(self) -> int:
+        return self.allocated_bytes() - self._memory.allocator.padding_bytes
 
     def making_data(self) -> AbstractContextManager[Any]:
         return skip_weight_init.making_data()
@@ -136,6 +143,10 @@ class PortableMeter(Meter):
 
     def stop_logging_operations(self) -> None:
         self._memory.calls = None
+
+    @property
+    def is_logging_operations(self) -> bool:
+        return self._memory.calls is not None
 
     def operations(self) -> list[OperationCall]:
         return list(self._calls)

@@ -7,15 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from oomdoc.compat import patches
-from oomdoc.record.cards import NCCL_BYTES
 from oomdoc.record.options import MAX_GPUS
 from oomdoc.system import frames
-from oomdoc.system.units import format_bytes
 
 _CARDS_IN_A_SERVER = 8
 
 notes: list[str] = []
-loaded_bytes: Counter[tuple[str | None, int | None]] = Counter()  # by line: put back on the card they were saved from
+loaded_bytes: Counter[frames.Place] = Counter()  # by line: put back on the card they were saved from
 
 
 def card_count() -> int:
@@ -56,8 +54,7 @@ def connect() -> None:
         return
     if count := simulated_ranks():
         _fake_every_group()
-        allowance = f" The context includes {format_bytes(NCCL_BYTES)} for NCCL: an allowance, not a measurement."
-        notes.append(f"This is rank 0 of {count}, and the others were not run.{allowance if count > 1 else ''}")
+        notes.append(f"This is rank 0 of {count}, and the others were not run.")
     else:
         patches.START_PROCESS_GROUP.wrap(_start_on_gloo)
 
@@ -102,7 +99,7 @@ def _spawn_first_rank_only(fn: Callable[..., Any], args: tuple[Any, ...] = (), *
 def _note_what_goes_back(choose: Callable[..., Any], map_location: Any) -> Callable[..., Any]:
     """In `torch.load`. The card is rank 0's own, but would not be any other rank's."""
     restore = choose(map_location)
-    place = frames.users_place() or (None, None)
+    place = frames.users_place() or frames.Place()
     earlier_bytes, total_bytes = loaded_bytes[place], 0
 
     def restore_and_note(storage: Any, location: str) -> Any:

@@ -1,70 +1,88 @@
-"""What a trial did and did not cover, in words."""
+"""What a trial of a script did and did not cover."""
 
-from oomdoc.jobs.command.gauge import is_growing
 from oomdoc.jobs.command.loaders import Loaders
-from oomdoc.jobs.command.plan import Scan
-from oomdoc.jobs.command.stop_rule import Pass, StopRule
-from oomdoc.jobs.command.switches import Place
+from oomdoc.jobs.command.passes import Loader, Pass, Passes
+from oomdoc.jobs.stop_rule import StopRule
 from oomdoc.record.schema import Coverage
+from oomdoc.system.frames import Place
 from oomdoc.system.units import counted, format_bytes
+from oomdoc.watcher.steps.growth import growth_of
 
 
-def coverage_of(stop_rule: StopRule, loaders: Loaders, has_finished: bool, tolerated_error: str | None) -> Coverage:
+def coverage_of(passes: Passes, loaders: Loaders, has_finished: bool, excused_error: str | None) -> Coverage:
     """`has_finished` if the script came to its own end."""
-    is_whole = has_finished and not any(each.is_cut for each in stop_rule.passes)
-    has_next_epoch = stop_rule.epoch_ended_after is not None and stop_rule.steps > stop_rule.epoch_ended_after
-    tried = [
-        counted(stop_rule.steps, "training step")
-        if stop_rule.steps
-        else counted(stop_rule.calls, "call") + " of a model"
-    ]
-    tried += ["validation"] if stop_rule.validated_after is not None else []
-    tried += ["the next epoch"] if has_next_epoch else []
-    missed = [] if stop_rule.steps else ["training, since the script took no step"]
-    if not has_finished and stop_rule.steps:
-        missed += _not_reached(stop_rule, loaders)
-    if tolerated_error:
-        missed.append(f"what follows an error, which a shortened epoch may have caused: {tolerated_error}")
-    for each in {each.loader.dataset_id: each for each in stop_rule.passes if each.trains or each.evaluates}.values():
-        said, unseen = _samples(each.loader.scan, each.loader.batch or 1, each.loader.place)
-        tried += said
-        missed += [] if is_whole else unseen
-    if leaking := max(stop_rule.passes, key=lambda each: each.projected_bytes, default=None):
-        tried += _projection(leaking)
-    if not has_finished and is_growing(stop_rule.resting_bytes) and not (leaking and leaking.projected_bytes):
+    rule = passes.stop_rule
+    is_whole = has_finished and not any(one_pass.is_cut for one_pass in passes.all)
+    tried = _stages_tried(rule)
+    missed = [] if rule.steps else ["training, since the script took no step"]
+    if not has_finished and rule.steps:
+        missed += _not_reached(rule, loaders)
+    if excused_error:
+        missed.append(f"what follows an error, which a shortened epoch may have caused: {excused_error}")
+    used = [one_pass.loader for one_pass in passes.all if one_pass.trains or one_pass.evaluates]
+    for loader in {loader.dataset_id: loader for loader in used}.values():
+        tried += _samples_tried(loader)
+        missed += [] if is_whole else _samples_missed(loader)
+    leaking = max(passes.all, key=lambda one_pass: one_pass.projected_bytes, default=None)
+    if leaking and leaking.projected_bytes:
+        tried.append(_projection(leaking))
+    elif not has_finished and _still_grows(rule):
         missed.append("later steps, which need more: memory grew in each one")
+    if is_whole:
+        tried.append("to the script's end")
     return Coverage(
-        tried=tuple(dict.fromkeys([*tried, *(["to the script's end"] if is_whole else [])])),
+        tried=tuple(dict.fromkeys(tried)),
         missed=tuple(dict.fromkeys(missed)),
-        in_validation=stop_rule.is_validating,
-        steps=stop_rule.steps,
+        in_validation=rule.tracker.seen.is_validating,
+        steps=rule.steps,
+        saw_validation=rule.validated_after is not None,
+        reached_end=has_finished,
     )
 
 
-def _not_reached(stop_rule: StopRule, loaders: Loaders) -> list[str]:
-    missed = [f"the loader{_at(each.place)}, which was not reached" for each in loaders.unused()]
-    if stop_rule.validated_after is None and not missed:
+def _stages_tried(rule: StopRule) -> list[str]:
+    calls = counted(rule.tracker.model_calls, "call")
+    stages = [counted(rule.steps, "training step") if rule.steps else f"{calls} of a model"]
+    if rule.validated_after is not None:
+        stages.append("validation")
+    if rule.epoch_ended_after is not None and rule.steps > rule.epoch_ended_after:
+        stages.append("the next epoch")
+    return stages
+
+
+def _not_reached(rule: StopRule, loaders: Loaders) -> list[str]:
+    missed = [f"the loader{_at(loader.place)}, which was not reached" for loader in loaders.unused()]
+    if rule.validated_after is None and not missed:
         missed.append("validation, since none followed the training steps")
-    if stop_rule.epoch_ended_after is None:
+    if rule.epoch_ended_after is None:
         missed.append("later batches, since they come from no DataLoader")
     return missed
 
 
-def _samples(found: Scan | None, batch: int, place: Place | None) -> tuple[list[str], list[str]]:
-    if not found:
-        return [], [f"larger samples in the loader{_at(place)}, which cannot be scanned"]
-    count = min(batch, found.scanned)
-    largest = "the largest" if count == 1 else f"the {count:,} largest"
-    tried = [f"{largest} of {found.scanned:,} samples"] if found.rankings else []
-    unscanned = found.total - found.scanned
-    return tried, [f"the sizes of {unscanned:,} of {found.total:,} samples, for lack of time"] if unscanned else []
+def _still_grows(rule: StopRule) -> bool:
+    loop = rule.tracker.training_loop
+    growth = growth_of(loop.resting.points) if loop else None
+    return bool(growth and growth.is_at_every_step)
 
 
-def _projection(leaking: Pass) -> list[str]:
-    if not leaking.projected_bytes:
+def _samples_tried(loader: Loader) -> list[str]:
+    if not loader.scan or not loader.scan.rankings:
         return []
-    return [f"a leak projected over {leaking.length:,} batches (+{format_bytes(leaking.projected_bytes)})"]
+    count = min(loader.batch or 1, loader.scan.scanned)
+    largest = "the largest" if count == 1 else f"the {count:,} largest"
+    return [f"{largest} of {loader.scan.scanned:,} samples"]
+
+
+def _samples_missed(loader: Loader) -> list[str]:
+    if not loader.scan:
+        return [f"larger samples in the loader{_at(loader.place)}, which cannot be scanned"]
+    unscanned = loader.scan.total - loader.scan.scanned
+    return [f"the sizes of {unscanned:,} of {loader.scan.total:,} samples, for lack of time"] if unscanned else []
+
+
+def _projection(leaking: Pass) -> str:
+    return f"growth projected over {leaking.length:,} batches (+{format_bytes(leaking.projected_bytes)})"
 
 
 def _at(place: Place | None) -> str:
-    return f" at {place[0]}:{place[1]}" if place else ""
+    return f" at {place.file}:{place.line}" if place else ""

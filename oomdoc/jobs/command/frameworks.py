@@ -7,8 +7,8 @@ from typing import Any
 
 from oomdoc.compat import patches
 from oomdoc.jobs.command.loaders import Loaders
-from oomdoc.jobs.command.stop_rule import STEPS_A_PASS
 from oomdoc.jobs.command.switches import SETTING, Switch
+from oomdoc.jobs.stop_rule import STEADY_STEPS
 from oomdoc.system import frames
 
 Values = dict[str, Any]
@@ -29,14 +29,14 @@ def _shorten_trainer(values: Values) -> None:
     values.update(num_train_epochs=min(values["num_train_epochs"], 2), eval_delay=0)
     values["gradient_accumulation_steps"] = min(values["gradient_accumulation_steps"], _MICRO_BATCHES)
     if "steps" in (values.get("eval_strategy"), values.get("evaluation_strategy")):
-        values["eval_steps"] = STEPS_A_PASS - 1
+        values["eval_steps"] = STEADY_STEPS - 1
 
 
 def _shorten_lightning(values: Values) -> None:
     """It validates after as many batches as its loader's length, which a loader that is cut short never gives."""
     parts = min(values.get("accumulate_grad_batches", 1), _MICRO_BATCHES)
     values.update(
-        accumulate_grad_batches=parts, val_check_interval=(STEPS_A_PASS - 1) * parts, check_val_every_n_epoch=None
+        accumulate_grad_batches=parts, val_check_interval=(STEADY_STEPS - 1) * parts, check_val_every_n_epoch=None
     )
 
 

@@ -5,43 +5,32 @@ import copy
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import BatchSampler, IterableDataset
 
 from oomdoc.compat import patches
+from oomdoc.jobs.command.passes import Loader, Pass, Passes
 from oomdoc.jobs.command.plan import Scan
 from oomdoc.jobs.command.samples import scan
-from oomdoc.jobs.command.stop_rule import Pass, StopRule
-from oomdoc.jobs.command.switches import Place
+from oomdoc.jobs.command.switches import LOADER, Switch
 from oomdoc.system import frames
 
 _DISTINCT_SAMPLES = 16  # in a batch, where all are alike and slow to load
 _MAX_BATCHES_SEARCHED = 200_000
 
 
-@dataclass(eq=False)
-class Loader:
-    place: Place | None
-    batch: int | None
-    dataset_id: int
-    samples: int | None
-    is_used: bool = False
-    scan: Scan | None = None
-
-
 class Loaders:
     def __init__(
-        self, stop_rule: StopRule, scans: Mapping[tuple[str, int], Scan] | None, batches: Mapping[int, int]
+        self, passes: Passes, scans: Mapping[tuple[str, int], Scan] | None, batches: Mapping[int, int]
     ) -> None:
         """Without `scans`, each data set is scanned at its first use. `batches` are to be replaced, wherever given."""
         self.made: list[Loader] = []
         self.scans, self._may_scan = dict(scans or {}), scans is None
-        self._stop_rule, self._batches = stop_rule, batches
+        self._passes, self._batches = passes, batches
         self._known: weakref.WeakKeyDictionary[Any, Loader] = weakref.WeakKeyDictionary()
         self._cut_classes: set[type] = set()
-        stop_rule.has_unused_loader = lambda: bool(self.unused())
+        passes.stop_rule.has_unused_loader = lambda: bool(self.unused())
         patches.LOADER_INIT.wrap(self._make)
         patches.BATCH_SAMPLER_INIT.wrap(self._make_sampler)
         patches.LOADER_ITERATOR.wrap(_start_few_workers)
@@ -52,6 +41,23 @@ class Loaders:
     def unused(self) -> list[Loader]:
         used = {each.dataset_id for each in self.made if each.is_used}  # a framework may have made its own copy
         return [each for each in self.made if each.dataset_id not in used]
+
+    def main_loader(self) -> Loader | None:
+        """That of training or, failing that, of evaluation."""
+        passes = self._passes.all
+        used = [one for one in passes if one.trains] or [one for one in passes if one.evaluates]
+        chosen = used[0] if used else self._passes.latest
+        return chosen.loader if chosen else None
+
+    def batch_switches(self) -> list[Switch]:
+        """The main loader's batch, at each line that makes a loader with it."""
+        main = self.main_loader()
+        if not main or not main.batch:
+            return []
+        first = next(loader for loader in self.made if loader.dataset_id == main.dataset_id)
+        alike = [loader for loader in self.made if loader.batch == main.batch and loader.is_used]
+        places = {loader.place for loader in (alike if first is main else [first])}  # or it is a framework's copy
+        return [Switch(LOADER, "batch_size", main.batch, places=tuple(sorted(filter(None, places))))]
 
     def adopt(self, loader: Any, batch: int | None) -> None:
         """Cut short any object that gives batches of its `dataset`."""
@@ -80,7 +86,7 @@ class Loaders:
         if not known or next(each for each in type(loader).__mro__ if "__iter__" in vars(each)) is not owner:
             return start(loader)
         known.is_used = True
-        return _Cut(start(loader), self._stop_rule.open_pass(known, _length(loader)))
+        return _Cut(start(loader), self._passes.open(known, _length(loader)))
 
     def _scan_of(self, loader: Any) -> Scan | None:
         dataset, known = loader.dataset, self._known.get(loader)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from oomdoc.compat import patches
-from oomdoc.fixes.registry import every_fix
 from oomdoc.jobs.command.plan import ScriptOptions, ScriptPlan
 from oomdoc.jobs.command.program import Statement
 from oomdoc.jobs.command.switches import (
@@ -46,10 +45,10 @@ def arguments_with(arguments: Sequence[str], turned: Mapping[Switch, Any]) -> li
     return list(arguments)
 
 
-def wanted_names(options: Options) -> re.Pattern[str]:
+def wanted_names(options: Options, fix_patterns: Sequence[str]) -> re.Pattern[str]:
     """Those that a knob or a technique could go by."""
     patterns = [BATCH_NAMES, SIZE_NAMES, re.escape(name_of(options.vary or ""))]
-    return re.compile("|".join(filter(None, [*patterns, *(each.switch_names for each in every_fix())])))
+    return re.compile("|".join(filter(None, [*patterns, *fix_patterns])))
 
 
 def literal_switches(statements: Sequence[Statement], names: re.Pattern[str]) -> list[Switch]:
@@ -59,7 +58,7 @@ def literal_switches(statements: Sequence[Statement], names: re.Pattern[str]) ->
         for name, constant in literals_in(statement.node):
             if names.fullmatch(name_of(name)):
                 places[name, constant.value, type(constant.value)].append(
-                    (frames.shown_path(statement.filename), constant.lineno)
+                    frames.Place(frames.shown_path(statement.filename), constant.lineno)
                 )
     return [Switch(LITERAL, name, value, places=tuple(sorted(found))) for (name, value, _), found in places.items()]
 

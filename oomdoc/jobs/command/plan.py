@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from oomdoc.jobs.command.switches import Place, Switch
+from oomdoc.jobs.command.switches import Switch
 from oomdoc.record.options import Options
-from oomdoc.record.schema import Coverage, Record
+from oomdoc.system.frames import Place
+from oomdoc.watcher.case import LargeSample
 
 
 @dataclass(frozen=True)
@@ -20,16 +21,6 @@ class ScriptOptions(Options):
 
 
 @dataclass(frozen=True)
-class Outlier:
-    """The sample that is the furthest above the usual."""
-
-    index: int
-    shape: tuple[int, ...]
-    usual_shape: tuple[int, ...]
-    ratio: float
-
-
-@dataclass(frozen=True)
 class Scan:
     """The sizes of a data set's samples."""
 
@@ -37,18 +28,8 @@ class Scan:
     scanned: int
     place: Place | None = None  # of its loader
     rankings: tuple[tuple[int, ...], ...] = ()  # for each part of a sample that varies: indices, largest first
-    outlier: Outlier | None = None
+    outlier: LargeSample | None = None
     is_slow: bool = False
-
-
-@dataclass(frozen=True)
-class StopPoint:
-    """How far a trial has to go to see all that the first run saw."""
-
-    trains: bool = True
-    reaches_validation: bool = False
-    least_steps: int = 0
-    ends_in_error: bool = False  # after a shortened epoch, which the script could not take
 
 
 @dataclass(frozen=True)
@@ -65,7 +46,6 @@ class ScriptPlan:
     batch_knob: Switch | None = None
     size_knob: Switch | None = None
     scans: Mapping[tuple[str, int], Scan] = field(default_factory=dict)  # by a data set's class and length
-    stop_point: StopPoint = StopPoint()
     shared_start: SharedStart = SharedStart()
     input_shape: tuple[int, ...] = ()  # the largest that the trained model was given
     input_bytes: int = 0
@@ -76,11 +56,3 @@ class ScriptPlan:
     optimizer_place: Place | None = None
     loading_place: Place | None = None  # of its `from_pretrained`
     has_adapters: bool = False
-
-
-@dataclass(frozen=True)
-class TrialCoverage:
-    """What one trial of a script covered."""
-
-    coverage: Coverage
-    record: Record | None = None  # as `run` would have made it, for a detailed trial

@@ -9,8 +9,9 @@ from typing import Any
 
 from torch.utils.data import TensorDataset
 
-from oomdoc.jobs.command.plan import Outlier, Scan
-from oomdoc.jobs.command.switches import Place
+from oomdoc.jobs.command.plan import Scan
+from oomdoc.system.frames import Place
+from oomdoc.watcher.case import LargeSample
 
 SCAN_SECONDS = 15
 _UNIFORM_SECONDS = 2  # where all samples so far are alike, and there is no hope of reading the rest
@@ -39,9 +40,9 @@ def scan(dataset: Any, indices: Sequence[int], place: Place | None) -> Scan:
         if seconds > SCAN_SECONDS or (is_hopeless and not varies):
             break
     ranked = [sorted(sizes, reverse=True) for sizes in parts.values() if min(sizes)[0] < max(sizes)[0]]
-    ranked.sort(key=lambda sizes: -_outlier(sizes).ratio)
+    ranked.sort(key=lambda sizes: -_outlier(sizes, len(indices), place).ratio)
     rankings = dict.fromkeys(tuple(index for _, index, _ in sizes[:_MAX_RANKED]) for sizes in ranked)
-    outlier = _outlier(ranked[0]) if ranked else None
+    outlier = _outlier(ranked[0], len(indices), place) if ranked else None
     return Scan(
         total=len(indices),
         scanned=scanned,
@@ -59,9 +60,9 @@ def _shuffled(indices: Sequence[int]) -> Iterator[int]:
     return (int(indices[at * stride % count]) for at in range(count))
 
 
-def _outlier(largest_first: list[tuple[int, int, Shape]]) -> Outlier:
+def _outlier(largest_first: list[tuple[int, int, Shape]], total: int, place: Place | None) -> LargeSample:
     (elements, index, shape), (usual, _, usual_shape) = largest_first[0], largest_first[len(largest_first) // 2]
-    return Outlier(index, shape, usual_shape, elements / max(1, usual))
+    return LargeSample(index, total, shape, usual_shape, elements / max(1, usual), place)
 
 
 def _shapes(sample: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Shape]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-Place = tuple[str, int]  # a file and a line
+from oomdoc.system.frames import Place
 
 # From the script's most public interface to its least.
 PLACEHOLDER, FLAG, LITERAL, SETTING, LOADER = KINDS = ("placeholder", "flag", "literal", "setting", "loader")

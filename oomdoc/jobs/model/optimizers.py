@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from oomdoc.compat.tensors import tree_leaves
+from oomdoc.jobs.figures import optimizer_name
 from oomdoc.jobs.model.libraries import lightning
 from oomdoc.jobs.model.loading.target import Target
 from oomdoc.system.errors import UsageError
@@ -69,14 +70,3 @@ def make_optimizer(name: str, parameters: Iterable[torch.Tensor]) -> torch.optim
         known = ", ".join(sorted([*classes, *_VARIANTS, *_OF_BITSANDBYTES]))
         raise UsageError(f"--optimizer {name} is not known. Choose from {known}, or define build_optimizer().")
     return classes[class_name.lower()](parameters, lr=1e-4, **settings)  # type: ignore[call-arg]
-
-
-def optimizer_name(optimizer: torch.optim.Optimizer) -> str:
-    name, settings = type(optimizer).__name__, optimizer.defaults
-    if name == "SGD" and settings["momentum"]:
-        name += " with momentum"
-    return f"{name}, fused" if settings.get("fused") else name
-
-
-def uses_foreach(optimizer: torch.optim.Optimizer) -> bool:
-    return any(group.get("foreach", False) is not False and not group.get("fused") for group in optimizer.param_groups)

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
 
 from oomdoc.engines.meter import Meter
+from oomdoc.jobs.job import FixEffect
 from oomdoc.jobs.model.inputs.batches import call_model, make_batch, moved
 from oomdoc.jobs.model.inputs.graph_batches import as_taken
 from oomdoc.jobs.model.libraries import lightning
@@ -17,12 +18,6 @@ from oomdoc.jobs.model.moving import ids_of, move
 from oomdoc.jobs.plan import Plan, Size
 from oomdoc.record.options import Options
 from oomdoc.watcher.attribution.recorder import Recorder
-
-
-class Effect(Protocol):
-    def before_placing(self, setup: "Setup") -> None: ...
-    def after_placing(self, setup: "Setup") -> None: ...
-    def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None: ...
 
 
 class WholeStep(nn.Module):
@@ -47,7 +42,7 @@ class Setup:
         plan: Plan,
         meter: Meter,
         recorder: Recorder | None = None,
-        effects: Sequence[Effect] = (),
+        effects: Sequence[FixEffect] = (),
     ) -> None:
         self.target, self.model, self.options, self.plan = target, model, options, plan
         self.meter, self.recorder, self.effects = meter, recorder, effects

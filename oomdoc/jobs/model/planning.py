@@ -20,10 +20,11 @@ from oomdoc.jobs.model.inputs.layouts import batch_layouts, forward_layouts, nam
 from oomdoc.jobs.model.libraries.traits import check_suits, with_traits
 from oomdoc.jobs.model.loading.target import Target
 from oomdoc.jobs.model.placing import Setup
-from oomdoc.jobs.model.random_paths import Chance
+from oomdoc.jobs.model.random_paths import Chance, count_detours
 from oomdoc.jobs.model.steps import Step, step_for
 from oomdoc.jobs.model.unreached_parts import Reach
-from oomdoc.jobs.plan import WHOLE, InputSpec, Plan, Size, parse_input
+from oomdoc.jobs.plan import WHOLE, InputSpec, Plan, Size, StopPoint, parse_input
+from oomdoc.jobs.stop_rule import STEADY_STEPS
 from oomdoc.record.options import UNQUANTIZED, Options
 from oomdoc.record.schema import Guess
 from oomdoc.system.errors import UsageError
@@ -64,7 +65,8 @@ def make_plan(target: Target, model: nn.Module, options: Options, meter: Meter) 
         has_unused_parameters=step.leaves_parameters_unused or bool(plan.fixed_draws),
         uses_autocast=habits.uses_autocast,
         uses_checkpointing=habits.uses_checkpointing,
-        left_out=(*target.left_out(model), *plan.left_out),
+        left_out=(*target.left_out, *plan.left_out),
+        stop_point=_stop_point(plan, options),
         guesses=(*target.guesses, *plan.guesses, *_guesses(plan, step, options)),
         notes=(*target.notes, *plan.notes, *hosting_notes(model, plan.on_host), *_notes(plan, options)),
     )
@@ -83,6 +85,11 @@ class _Habits:
         while frame and not self.uses_checkpointing:
             self.uses_checkpointing = frame.f_globals.get("__name__") == "torch.utils.checkpoint"
             frame = frame.f_back
+
+
+def _stop_point(plan: Plan, options: Options) -> StopPoint:
+    steady_steps = 2 if options.generate else STEADY_STEPS  # a second request meets the cache that the first has left
+    return StopPoint(not options.inference, least_steps=count_detours(plan) + steady_steps, is_endless=True)
 
 
 def _find_inputs(step: Step, options: Options, left: frozenset[str]) -> tuple[Plan, Trier]:

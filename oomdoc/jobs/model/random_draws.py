@@ -18,7 +18,7 @@ from oomdoc.compat.tensors import constructors
 from oomdoc.system import frames
 from oomdoc.system.errors import models_fault
 
-Place = tuple[str, int]  # a file and a line
+DrawSite = tuple[str, int]  # a file and a line
 
 _MAX_NUMBERS = 64  # one for each layer, perhaps; anything larger is noise or a mask
 _MAX_REPEATS = 500
@@ -91,7 +91,7 @@ _OUTCOMES: dict[patches.Point, Callable[..., _Interval | Sequence[Any] | None]] 
 
 @dataclass(frozen=True)
 class Draw:
-    place: Place
+    place: DrawSite
     numbers: int  # how many it gives at once
     outcomes: int | None  # None for any number in a range, and 0 where it cannot be fixed
 
@@ -100,7 +100,7 @@ class Draws:
     """`shares` says where in its range each line's draw falls, from 0 to 1."""
 
     def __init__(self) -> None:
-        self.shares: dict[Place, float] = {}
+        self.shares: dict[DrawSite, float] = {}
         self.seen: Counter[Draw] = Counter()
         self._is_trying = False
 
@@ -119,7 +119,7 @@ class Draws:
         return undo
 
     @contextlib.contextmanager
-    def trying(self, shares: Mapping[Place, float]) -> Iterator[None]:
+    def trying(self, shares: Mapping[DrawSite, float]) -> Iterator[None]:
         """Around one call of the model, which may loop until a draw falls otherwise."""
         self.shares, self.seen, self._is_trying = dict(shares), Counter(), True
         try:
@@ -155,7 +155,7 @@ def _globals_of(model: nn.Module) -> list[dict[str, Any]]:
     return [getattr(kind.forward, "__globals__", {}) for kind in kinds if not kind.__module__.startswith("torch.")]
 
 
-def _place_of(frame: Any) -> Place | None:
+def _place_of(frame: Any) -> DrawSite | None:
     """The line that asked, through torch.distributions perhaps. None for oomdoc's own draws."""
     while frame and frames.origin_of(frame.f_code.co_filename) == frames.TORCH:
         frame = frame.f_back

@@ -1,17 +1,17 @@
 """A model may choose its path by chance, as with LayerDrop. A long job meets the largest, so every trial runs that."""
 
 import dataclasses
+import itertools
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy
 from torch import nn
 
 from oomdoc.jobs.model.inputs.attempts import Attempt, Trier
-from oomdoc.jobs.model.random_draws import Draw, Draws, Place, own_generators, seed_everything, seed_own_generators
-from oomdoc.jobs.model.steps import Step
-from oomdoc.jobs.plan import FixedDraw, Plan, Size
+from oomdoc.jobs.model.random_draws import Draw, Draws, DrawSite, own_generators, seed_everything, seed_own_generators
+from oomdoc.jobs.plan import FixedDraw, Plan
 from oomdoc.record.schema import LeftOut
 from oomdoc.system import frames
 from oomdoc.system.units import first_few
@@ -55,26 +55,30 @@ class Chance:
         return dataclasses.replace(plan, left_out=(*plan.left_out, _not_met(self._model, search.loose_places(fixed))))
 
 
-def take_largest_path(step: Step, batch: int, size: Size | None) -> None:
-    """For the rest of a trial. Paths through other layers first run once each, since those get optimizer state too."""
-    plan = step.setup.plan
-    seed_own_generators(step.setup.model)
-    if not plan.fixed_draws:
-        return
-    largest = {(each.file, each.line): each.share for each in plan.fixed_draws}
+def count_detours(plan: Plan) -> int:
+    return max((len(draw.detours) for draw in plan.fixed_draws), default=0)
+
+
+def largest_paths(model: nn.Module, plan: Plan) -> Iterator[None]:
+    """Yield before each step, for ever, with the draws set so that the model takes its largest path.
+
+    Paths through other layers first get a step each, since those layers get optimizer state too.
+    """
+    seed_own_generators(model)
+    largest = {(draw.file, draw.line): draw.share for draw in plan.fixed_draws}
     draws = Draws()
-    draws.install(step.setup.model)
-    for turn in range(max(len(each.detours) for each in plan.fixed_draws)):
-        detours = {(each.file, each.line): each.detours[turn] for each in plan.fixed_draws if turn < len(each.detours)}
+    if largest:
+        draws.install(model)
+    for turn in itertools.count():
+        detours = {(draw.file, draw.line): draw.detours[turn] for draw in plan.fixed_draws if turn < len(draw.detours)}
         draws.shares = largest | detours
-        step.run(batch, size)
-    draws.shares = largest
+        yield
 
 
 class _Search:
     def __init__(self, plan: Plan, trier: Trier, draws: Draws) -> None:
         self._plan, self._trier, self._draws = plan, trier, draws
-        self._per_sample: set[Place] = set()
+        self._per_sample: set[DrawSite] = set()
 
     def steering(self, draws: set[Draw]) -> set[Draw]:
         """Without those that give a number for each sample or token, which even out over a real batch."""
@@ -92,8 +96,8 @@ class _Search:
         waiting = {
             each.place: each.outcomes for each in sorted(draws, key=lambda each: each.place) if each.outcomes != 0
         }
-        shares: dict[Place, float] = {}
-        tried: list[Place] = []
+        shares: dict[DrawSite, float] = {}
+        tried: list[DrawSite] = []
         fixed = []
         while (place := next((each for each in waiting if each not in tried), None)) and len(tried) < _MAX_PLACES:
             tried.append(place)
@@ -114,12 +118,12 @@ class _Search:
         costs = [each.elements_made for each in attempts if not each.error]
         return min(costs, default=0) >= (1 - _STEADY) * max(costs, default=0)
 
-    def loose_places(self, fixed: tuple[FixedDraw, ...]) -> list[Place]:
+    def loose_places(self, fixed: tuple[FixedDraw, ...]) -> list[DrawSite]:
         drawn = {each.place for each in self._draws.seen}
         return sorted(drawn - self._per_sample - {(each.file, each.line) for each in fixed})
 
     def _paths(
-        self, place: Place, waiting: dict[Place, int | None], shares: dict[Place, float]
+        self, place: DrawSite, waiting: dict[DrawSite, int | None], shares: dict[DrawSite, float]
     ) -> dict[float, Attempt]:
         """By how the draw falls, the calls that ran. Draws that they come upon join those that are waiting."""
         paths = {}
@@ -140,7 +144,7 @@ class _Search:
             try_each(_BETWEEN)
         return paths
 
-    def _attempt(self, shares: dict[Place, float], seed: int = 0, batch: int | None = None) -> Attempt:
+    def _attempt(self, shares: dict[DrawSite, float], seed: int = 0, batch: int | None = None) -> Attempt:
         seed_everything(seed)
         seed_own_generators(self._trier.model, seed)
         with self._draws.trying(shares):
@@ -166,7 +170,7 @@ def _notes(fixed: tuple[FixedDraw, ...]) -> list[str]:
     return [f"Steps differ by chance ({first_few(places)}), so the largest path was run."] if places else []
 
 
-def _not_met(model: nn.Module, places: list[Place]) -> LeftOut:
+def _not_met(model: nn.Module, places: list[DrawSite]) -> LeftOut:
     what = "the largest step: steps differ by chance, and it could not be forced"
     if not places and (code := getattr(type(model).forward, "__code__", None)):
         places = [(code.co_filename, code.co_firstlineno)]

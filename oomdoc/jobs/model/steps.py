@@ -14,60 +14,60 @@ from oomdoc.compat.tensors import tree_leaves
 from oomdoc.jobs.model.generation import generate
 from oomdoc.jobs.model.libraries import lightning
 from oomdoc.jobs.model.losses import guess_loss, leaves_unused, shape_of, stated_loss
-from oomdoc.jobs.model.optimizers import choose_optimizers, optimizer_name
+from oomdoc.jobs.model.optimizers import choose_optimizers
 from oomdoc.jobs.model.placing import Setup
 from oomdoc.jobs.plan import Plan, Size
 from oomdoc.system.errors import models_fault
-from oomdoc.watcher.attribution.recorder import BACKWARD, FORWARD, INFERENCE, INPUT, OPTIMIZER
 
 _SKIPS_ALLOWED = 2
 
 
 class Step(abc.ABC):
-    phase: str  # of its forward pass
-    least_steps = 3  # before the peak can be called steady
+    """One step of a model that has been placed on the card, with the optimizers that it needs.
+
+    `step_for` makes one. Planning then calls `try_forward` on copies of the model, and a trial's loop calls `run`.
+    """
+
+    wants_gradients = False
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.last_tried, self.last_plan, self.leaves_parameters_unused = setup.model, setup.plan, False
-        self.guessed_loss = self.guessed_optimizer = ""
-        self.steps = self.optimizer_steps = self.input_bytes = self.resting_bytes = self.training_bytes = 0
+        self.steps = 0
+        self.input_bytes = 0
+        # What planning learns:
+        self.last_tried = setup.model
+        self.last_plan = setup.plan
+        self.leaves_parameters_unused = False
+        self.guessed_loss = ""
+        self.guessed_optimizer = ""
         self._steps_itself = setup.uses_training_step and not getattr(setup.model, "automatic_optimization", True)
         self.optimizers = self._make_optimizers()
         if lightning.is_lightning(setup.model):
-            lightning.replace_trainer(setup.model, self.optimizers, self._backward)
+            lightning.replace_trainer(setup.model, self.optimizers)
 
-    @property
-    def optimizer_name(self) -> str | None:
-        return " and ".join(dict.fromkeys(map(optimizer_name, self.optimizers))) or None
-
-    def run(self, batch: int, size: Size | None) -> None:
+    def run(self, batch: int, size: Size | None, begin_forward: Callable[[bool], None]) -> None:
+        """`begin_forward` is the step tracker's."""
         setup, parts = self.setup, self.setup.micro_batches
         self.steps += 1
         micro_batch = -(-batch // parts)
         for part in range(min(parts, 2)):  # every micro-batch after the first is like the second
-            self._mark(INPUT)
             data = setup.build_batch(setup.plan, micro_batch, size)
+            self.input_bytes = _bytes_of(_tensors_of(data)[:1])
             self._label_inputs(data)
-            if not part:
-                for optimizer in () if self._steps_itself else self.optimizers:
+            if not part and not self._steps_itself:
+                for optimizer in self.optimizers:
                     optimizer.zero_grad()
-                self.resting_bytes = setup.meter.allocated_bytes() - _bytes_of(data)
-            self._mark(self.phase)
+            begin_forward(self.wants_gradients)
             loss, output = self._forward(setup.call, data)
             if setup.plan.keeps_batch and size != setup.plan.size and shape_of(output)[:1] != (micro_batch,):
-                raise models_fault(
-                    ValueError(f"at this size the model makes {shape_of(output)} of {micro_batch} samples")
-                )
+                message = f"at this size the model makes {shape_of(output)} of {micro_batch} samples"
+                raise models_fault(ValueError(message))
             if loss is not None:
                 loss = loss / parts if parts > 1 else loss
-                self._learn(loss)
+                self._backward(loss)
                 del output
-        self.training_bytes = setup.meter.take_peak_bytes()
         if loss is not None:
-            self._mark(OPTIMIZER)
             self._step_optimizers()
-        setup.meter.end_step()
 
     def try_forward(self, model: nn.Module, plan: Plan, batch: Any) -> Any:
         """A forward pass and its loss on a copy of the model, to see whether it takes this batch."""
@@ -86,47 +86,29 @@ class Step(abc.ABC):
     def _make_optimizers(self) -> list[Optimizer]:
         return []
 
-    def _learn(self, loss: torch.Tensor) -> None:
-        self._backward(loss)
+    def _backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
 
     def _step_optimizers(self) -> None:
         for optimizer in self.optimizers:
             optimizer.step()
 
-    def _backward(self, loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-        self._mark(BACKWARD)
-        loss.backward(*args, **kwargs)
-        if self.setup.recorder:
-            self.setup.recorder.label_gradients(self.setup.model.parameters())
-        self._mark(FORWARD)  # a LightningModule that runs backward itself may go on
-
     def _autocast(self) -> contextlib.AbstractContextManager[Any]:
         dtype = self.setup.autocast_dtype
         return self.setup.meter.autocast(dtype) if dtype else contextlib.nullcontext()
 
-    def _mark(self, phase: str) -> None:
-        if self.setup.recorder:
-            self.setup.recorder.mark(phase, self.steps)
-
     def _label_inputs(self, data: Any) -> None:
-        if recorder := self.setup.recorder:
-            recorder.label_inputs(data)
-            if recorder.phase == INPUT:
-                self.input_bytes = _bytes_of(_tensors_of(data)[:1])
+        if self.setup.recorder:
+            self.setup.recorder.label_inputs(data)
 
 
 class Inference(Step):
-    phase = INFERENCE
-
     def _forward(self, call: Callable[[Any], Any], batch: Any) -> tuple[Any, Any]:
         with self._autocast(), torch.no_grad():
             return None, call(batch)
 
 
 class Generation(Step):
-    phase = INFERENCE
-    least_steps = 2  # the second request meets the cache that the first has left
-
     def _forward(self, call: Callable[[Any], Any], batch: Any) -> tuple[Any, Any]:
         options = self.setup.options
         with self._autocast():
@@ -134,9 +116,10 @@ class Generation(Step):
 
 
 class Training(Step):
-    phase = FORWARD
+    wants_gradients = True
 
     def __init__(self, setup: Setup) -> None:
+        self._optimizer_steps = 0
         super().__init__(setup)
         # A low first scale, so that no step is lost to finding it.
         self._scaler = torch.amp.GradScaler(init_scale=1.0) if setup.autocast_dtype == torch.float16 else None
@@ -147,14 +130,11 @@ class Training(Step):
         for optimizer in optimizers:
             for effect in setup.effects:
                 effect.on_optimizer(optimizer)
-            if self._steps_itself:
-                optimizer.register_step_pre_hook(lambda *_: self._mark(OPTIMIZER))
-                optimizer.register_step_post_hook(lambda *_: self._mark(FORWARD))
         optimizers[0].register_step_post_hook(self._count_optimizer_step)
         return optimizers
 
     def _count_optimizer_step(self, *_: Any) -> None:
-        self.optimizer_steps += 1
+        self._optimizer_steps += 1
 
     def _forward(self, call: Callable[[Any], Any], batch: Any) -> tuple[Any, Any]:
         with self._autocast():
@@ -168,15 +148,15 @@ class Training(Step):
             loss, self.guessed_loss = guess_loss(output, _tensors_of(batch), self._label_inputs)
         return loss, output
 
-    def _learn(self, loss: torch.Tensor) -> None:
-        self._backward(self._scaler.scale(loss) if self._scaler else loss)
+    def _backward(self, loss: torch.Tensor) -> None:
+        (self._scaler.scale(loss) if self._scaler else loss).backward()
 
     def _step_optimizers(self) -> None:
         if not self._scaler:
             return super()._step_optimizers()
         for optimizer in self.optimizers:
             self._scaler.step(optimizer)
-            if self.steps - self.optimizer_steps > _SKIPS_ALLOWED:
+            if self.steps - self._optimizer_steps > _SKIPS_ALLOWED:
                 optimizer.step()  # random data may overflow for ever, and only the memory matters
         self._scaler.update()
 

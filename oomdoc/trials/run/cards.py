@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from oomdoc.engines.choose import Choice
 from oomdoc.findings import wrong_device
-from oomdoc.findings.uncertainty import with_bounds
 from oomdoc.record.schema import Device, Finding, Record, ranked
 from oomdoc.system.units import format_bytes
+from oomdoc.trace.uncertainty import with_bounds
 from oomdoc.watcher.cards import CardUse
 from oomdoc.watcher.conclusion import with_figures
 

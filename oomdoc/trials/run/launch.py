@@ -15,12 +15,12 @@ from oomdoc.engines.launch import Launch, python_command
 from oomdoc.guard.stopped import Prevented
 from oomdoc.jobs.command.program import check_script
 from oomdoc.record.options import Options
+from oomdoc.record.outcome_kinds import OUR_FAULT
 from oomdoc.record.schema import Record, Run, Workload
 from oomdoc.system.errors import InternalError, MeasureError, UsageError
 from oomdoc.system.files import relative_path, write_atomically
 from oomdoc.system.scratch import make_folder, remove
 from oomdoc.system.signals import signal_name
-from oomdoc.trials.outcome import OUR_FAULT
 from oomdoc.trials.run.script import ScriptJob
 from oomdoc.trials.run.supervisor import Supervisor
 

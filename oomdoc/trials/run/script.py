@@ -139,7 +139,7 @@ class _Script:
         with self._concluding:
             if self._has_concluded or not self._session:
                 return
-            from oomdoc.watcher.failures import outcome_of_error
+            from oomdoc.trials.errors import outcome_of_error
 
             self._has_concluded, job = True, self._job
             try:

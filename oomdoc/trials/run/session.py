@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import pickle
 import re
 import sys
 from collections.abc import Callable
@@ -10,37 +11,60 @@ from pathlib import Path
 import torch
 
 from oomdoc.engines.choose import CUDA, VIRTUAL, Choice
+from oomdoc.engines.cuda.troubles import TUNING
 from oomdoc.engines.meter import Meter
 from oomdoc.engines.virtual import ranks
 from oomdoc.findings import wrong_device
-from oomdoc.findings.machine import on_machine
+from oomdoc.findings.diagnosis import record_of
+from oomdoc.findings.machine import notes_on
+from oomdoc.record.cards import RealCard
 from oomdoc.record.schema import Record, ranked
 from oomdoc.system import frames
 from oomdoc.system.errors import MeasureError
-from oomdoc.system.units import MIB
+from oomdoc.system.files import write_atomically
+from oomdoc.system.units import MIB, format_bytes
 from oomdoc.trials.run.cards import with_other_cards
 from oomdoc.watcher.cards import OtherCards
 from oomdoc.watcher.conclusion import Stretch, conclude
 from oomdoc.watcher.failures import out_of_memory_in
+from oomdoc.watcher.observations import Loop
 from oomdoc.watcher.stack_sampling import StackSampling
+from oomdoc.watcher.steps.events import StepListener
+from oomdoc.watcher.steps.tracker import StepTracker
 from oomdoc.watcher.watcher import Watcher
 
 _active: "Session | None" = None
 
 
-class Session:
-    """A process has one at a time, which a block inside it shares."""
+class Session(StepListener):
+    """A tracker and a watcher for this process, on the card of a `Choice`.
+
+    `run`'s process makes one as CUDA starts, and a `Block` makes one if there is none. A process has one at a time.
+    `record` may be asked at any point, and `stop` undoes the patches.
+    """
 
     def __init__(
         self,
         meter: Meter,
         choice: Choice,
-        on_step: Callable[[int], None] | None = None,
+        after_step: Callable[[int], None] | None = None,
         stack_sampling: StackSampling | None = None,
     ) -> None:
+        """`after_step` is called with the count of steps so far."""
         global _active
-        self._watcher, self._choice, _active = Watcher(meter, on_step, stack_sampling), choice, self
+        _active = self
+        self._choice = choice
+        self._after_step = after_step
+        self._tracker = StepTracker()
+        self._tracker.meter = meter
+        self._watcher = Watcher(self._tracker, meter, stack_sampling)
         self._other_cards = OtherCards(self._watcher.recorder, self._open_card)
+        self._tracker.listeners.append(self)
+        self._tracker.start()
+
+    def on_step(self, loop: Loop) -> None:
+        if self._after_step:
+            self._after_step(self._tracker.seen.steps)
 
     def record(
         self,
@@ -53,8 +77,12 @@ class Session:
         meter = self._watcher.meter
         real = meter.describe()
         device = self._choice.device_as_found(real, meter.index)
-        record = conclude(self._watcher, self._choice.engine.name, device, target, ended, error, snapshot_path, stretch)
-        record = on_machine(dataclasses.replace(record, notes=(*self._choice.notes, *record.notes)), real)
+        case, history = conclude(self._watcher, self._choice.engine.name, device, target, ended, error, stretch)
+        if snapshot_path:
+            write_atomically(snapshot_path, pickle.dumps(history.snapshot))
+        record = record_of(dataclasses.replace(case, real_card=real))
+        notes = (*self._choice.notes, *record.notes, *_machine_notes(record, real))
+        record = dataclasses.replace(record, notes=notes)
         failed_card = re.search(r"GPU (\d+)", str(out_of_memory_in(error) or ""))
         uses = self._other_cards.uses(int(failed_card[1]) if failed_card else None)
         return _with_foreseen_faults(with_other_cards(record, meter.index, uses, self._choice))
@@ -69,6 +97,7 @@ class Session:
 
     def stop(self) -> None:
         global _active
+        self._tracker.stop()
         self._watcher.stop()
         _active = None
 
@@ -98,6 +127,16 @@ class Block:
             self._stretch.close()
         else:
             self._session.stop()
+
+
+def _machine_notes(record: Record, real: RealCard | None) -> list[str]:
+    if not real:
+        return []
+    notes = notes_on(real)
+    if real.peak_has_tuning and record.fits and record.peak and record.peak.device_bytes_at_least:
+        least = format_bytes(record.peak.device_bytes_at_least)
+        notes.append(f"{TUNING}. Without workspaces or cache, it needs {least}.")
+    return notes
 
 
 def _with_foreseen_faults(record: Record) -> Record:

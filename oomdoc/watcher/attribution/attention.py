@@ -10,10 +10,10 @@ import torch
 from oomdoc.compat.dispatch import math_attention, remove_kernels, run_composite, set_kernel
 from oomdoc.engines.operations import dtype_name
 from oomdoc.system import frames
-from oomdoc.system.frames import Frame, location
+from oomdoc.system.frames import Frame, Place, location
 from oomdoc.system.units import Shape
 from oomdoc.trace.ledger import Block, rounded
-from oomdoc.watcher.evidence import AttentionUse, Place, Request
+from oomdoc.watcher.evidence import AttentionUse, Request
 
 if TYPE_CHECKING:
     from oomdoc.watcher.attribution.history import History
@@ -48,7 +48,7 @@ class FallbackLog:
             if math.prod(shape) >= _MIN_SCORES and shape not in self.seen:
                 if len(self.seen) == _MAX_NOTED:
                     del self.seen[min(self.seen, key=math.prod)]
-                place = frames.users_place() or (None, None)
+                place = frames.users_place() or Place()
                 obstacles = tuple(_obstacles(query, key, value, mask)) or tuple(_older_obstacles(query, key))
                 self.seen[shape] = Scores(shape, place, obstacles)
         return run_composite(math_attention, query, key, value, mask, *args, **kwargs)

@@ -15,11 +15,12 @@ from oomdoc.watcher.attribution.attention import attention_use
 from oomdoc.watcher.attribution.checkpointing import idle_checkpointing
 from oomdoc.watcher.attribution.history import History
 from oomdoc.watcher.attribution.loss import loss_use
-from oomdoc.watcher.attribution.recorder import BACKWARD, FORWARD, INFERENCE, OPTIMIZER
 from oomdoc.watcher.attribution.request import failed_request
 from oomdoc.watcher.evidence import Breakdown, Request
+from oomdoc.watcher.steps.events import BACKWARD, FORWARD, INFERENCE, OPTIMIZER
 
 MAX_MODULES, MAX_LINES, MAX_TENSORS, TIMELINE_POINTS = 2000, 200, 20, 240
+_OF_BATCH = ("activations", "inputs", "temporaries", "kv_cache")
 
 
 def breakdown(
@@ -146,16 +147,23 @@ def _timeline(history: History, moment: int) -> Timeline:
     return dataclasses.replace(timeline, series=tuple(series))
 
 
-def growing_bytes(history: History, weight_shapes: set[tuple[int, ...]]) -> int:
-    """The most that the last step's forward and backward held for the batch, not for weights or their gradients."""
+def fixed_bytes(history: History) -> int:
+    """What is allocated at the end whatever the batch: weights, gradients, optimizer state and the like."""
+    now = history.ledger.end - 1
+    return sum(block.bytes for block in history.ledger.live_at(now) if history.category(block, now) not in _OF_BATCH)
+
+
+def batch_bytes(history: History, step: int) -> int:
+    """The most that a step's forward and backward held for the batch, not for weights or their gradients."""
+    identities = map(history.identity, history.ledger.blocks)
+    weight_shapes = {identity.shape for identity in identities if identity.category == "parameters" and identity.shape}
     like_weights = weight_shapes | {shape[::-1] for shape in weight_shapes}
-    last_step = history.marks[-1].step
 
     def grows(block: Block) -> bool:
         birth, identity = history.mark_at(block.born), history.identity(block)
         is_cast = identity.call and identity.call.name == "_to_copy"
         is_for_weight = identity.shape in like_weights and (is_cast or birth.phase == BACKWARD)
-        is_of_batch = history.category(block, block.born) in ("activations", "inputs", "temporaries", "kv_cache")
-        return birth.step == last_step and birth.phase != OPTIMIZER and is_of_batch and not is_for_weight
+        is_of_batch = history.category(block, block.born) in _OF_BATCH
+        return birth.step == step and birth.phase != OPTIMIZER and is_of_batch and not is_for_weight
 
     return _peak_bytes_of(history, filter(grows, history.ledger.allocations))

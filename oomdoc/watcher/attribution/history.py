@@ -13,8 +13,9 @@ from oomdoc.system.units import Shape
 from oomdoc.trace.ledger import Block
 from oomdoc.watcher.attribution.markers import MARKER_FILE
 from oomdoc.watcher.attribution.precedents import MIN_BYTES
-from oomdoc.watcher.attribution.recorder import BACKWARD, FORWARD, INFERENCE, INPUT, SETUP, Mark, ModuleName, Recorder
+from oomdoc.watcher.attribution.recorder import Mark, ModuleName, Recorder
 from oomdoc.watcher.attribution.sharding import category_by_maker
+from oomdoc.watcher.steps.events import BACKWARD, FORWARD, INFERENCE, INPUT, SETUP
 
 _USES_LIBRARIES = re.compile(r"mm$|mv$|dot$|_addmm|conv|cudnn|linalg|fft|attention|transformer")
 _SHORT_NAMES = re.compile(r"^_+(scaled_dot_product_)?|^native_|_with_indices$|_forward$")

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from oomdoc.compat.tensors import tree_leaves
-from oomdoc.watcher.weights import weights_in
+from oomdoc.watcher.weights import own_part, weights_in
 
 
 def host_bytes(modules: Sequence[nn.Module], optimizers: Iterable[torch.optim.Optimizer]) -> int:
@@ -18,11 +18,5 @@ def host_bytes(modules: Sequence[nn.Module], optimizers: Iterable[torch.optim.Op
         tensors += weights_in(optimizer)
         state = tree_leaves([*optimizer.state, *optimizer.state.values()])
         tensors += [each for each in state if isinstance(each, torch.Tensor) and each.dim()]  # not the count of steps
-    parts = map(_own_part, {id(each): each for each in tensors if not nn.parameter.is_lazy(each)}.values())
+    parts = map(own_part, {id(each): each for each in tensors if not nn.parameter.is_lazy(each)}.values())
     return sum(each.numel() * each.element_size() for each in parts if each.device.type != "cuda")
-
-
-def _own_part(tensor: torch.Tensor) -> torch.Tensor:
-    """What this rank has of one that DeepSpeed or FSDP has sharded."""
-    shard = getattr(tensor, "ds_tensor", None)
-    return shard if shard is not None else tensor.to_local() if hasattr(tensor, "to_local") else tensor

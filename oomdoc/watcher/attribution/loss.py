@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Sequence
 
 from oomdoc.system import frames
-from oomdoc.system.frames import Frame, location
+from oomdoc.system.frames import Frame, Place, location
 from oomdoc.system.units import Shape
 from oomdoc.trace.ledger import Block
 from oomdoc.watcher.attribution.history import History
 from oomdoc.watcher.attribution.markers import MARKER_FILE
-from oomdoc.watcher.attribution.recorder import FORWARD, INFERENCE
 from oomdoc.watcher.attribution.request import library_function
-from oomdoc.watcher.evidence import LossUse, Place, Request
+from oomdoc.watcher.evidence import LossUse, Request
+from oomdoc.watcher.steps.events import FORWARD, INFERENCE
 
 _NAMED_LOSS = re.compile(r"loss|criteri|cross_entropy|kl_div", re.IGNORECASE)
 _NAMED_HEAD = re.compile(r"lm_head|logits|vocab|embed_out|predictions\.decoder")
@@ -52,7 +52,7 @@ def loss_use(history: History, moment: int, blocks: Sequence[Block], request: Re
     return LossUse(
         bytes=sum(each[0] for each in tensors),
         tensors=len(tensors),
-        place=places.most_common(1)[0][0] if places else (None, None),
+        place=places.most_common(1)[0][0] if places else Place(),
         shape=shape,
         function=library_function(stack),
         vocabulary=vocabulary if is_logits(shape) else None,

@@ -6,45 +6,27 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
-from oomdoc.compat import patches
 from oomdoc.compat.modules import call_directly
 from oomdoc.system.frames import Frame
 
 MARKER_FILE = "<oomdoc module>"
 
-CallRoot = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-
 
 class ModuleMarkers:
-    """Calls each module through a copy of `call_directly` whose name is that module's number."""
+    """Gives each module a copy of `call_directly` that is named by the module's number.
+
+    The `Recorder` makes one, the step tracker asks `marker_for` at every call, and a `History` reads the stacks.
+    """
 
     def __init__(self) -> None:
-        self.call_root: CallRoot | None = None  # wraps each outermost call
         self._markers: dict[int, Callable[..., Any]] = {}  # by id(module)
         self._modules: dict[str, tuple[int, str, weakref.ref[nn.Module]]] = {}  # by marker name: id, type
         self._spare: list[Callable[..., Any]] = []
-        original = patches.MODULE_CALL.get()
-        markers, add, inside = self._markers, self._add, False
 
-        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            nonlocal inside
-            if is_dynamo_compiling():
-                return original(module, *args, **kwargs)
-            marker = markers.get(id(module)) or add(module)
-            if inside or not self.call_root:
-                return marker(module, args, kwargs)
-            inside = True
-            try:
-                return self.call_root(module, marker, args, kwargs)
-            finally:
-                inside = False
-
-        self._patch = patches.MODULE_CALL.set(call)
-
-    def remove(self) -> None:
-        self._patch.close()
+    def marker_for(self, module: nn.Module) -> Callable[..., Any]:
+        """The function through which to call it."""
+        return self._markers.get(id(module)) or self._add(module)
 
     def module_ids_in(self, frames: Sequence[Frame]) -> list[int]:
         """The ids of the modules that were running in a recorded stack, innermost first."""

@@ -17,16 +17,9 @@ from oomdoc.watcher.attribution.markers import ModuleMarkers
 from oomdoc.watcher.attribution.precedents import Precedents
 from oomdoc.watcher.attribution.sharding import master_weights
 from oomdoc.watcher.stack_sampling import StackSampling
+from oomdoc.watcher.steps.events import SETUP
 from oomdoc.watcher.weights import scales_of, weights_in
 
-SETUP, INPUT, FORWARD, INFERENCE, BACKWARD, OPTIMIZER = (
-    "setup",
-    "input",
-    "forward",
-    "inference",
-    "backward",
-    "optimizer",
-)
 _MAX_MARKS = 20_000
 _MAX_NAMES = 200_000
 # transformers' and diffusers', timm's, and MONAI's
@@ -96,7 +89,6 @@ class Recorder:
     def stop(self) -> None:
         self.meter.stop_logging_operations()
         self.meter.stop_history()
-        self.markers.remove()
         self.fallbacks.stop()
 
     @property

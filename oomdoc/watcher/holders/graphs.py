@@ -11,7 +11,7 @@ from torch import nn
 
 from oomdoc.compat.autograd import number_of, saved_by
 from oomdoc.compat.tensors import base_of
-from oomdoc.watcher.evidence import Place
+from oomdoc.system.frames import Place
 from oomdoc.watcher.holders.references import MAX_GRAPH_NODES, Link
 from oomdoc.watcher.observations import NeedlessGraph
 from oomdoc.watcher.steps.models import live_modules
@@ -46,8 +46,8 @@ def needless_graph(
                 isinstance(x, nn.Parameter) for x in (tensor, base_of(tensor))
             ):
                 counted |= addresses
-                places[calls[index - 1][1] if index else (None, None)] += _bytes_of(tensor)
-    place = places.most_common(1)[0][0] if places else calls[-1][1] if calls else (None, None)
+                places[calls[index - 1][1] if index else Place()] += _bytes_of(tensor)
+    place = places.most_common(1)[0][0] if places else calls[-1][1] if calls else Place()
     graph = NeedlessGraph(places.total(), sum(map(_bytes_of, unused)), place)
     return graph, [weakref.ref(each) for each in unused]
 

@@ -13,16 +13,16 @@ from torch import nn
 from oomdoc.engines.meter import Meter
 from oomdoc.record.schema import LineUse
 from oomdoc.system import frames
-from oomdoc.system.frames import location, shown_path
+from oomdoc.system.frames import Place, location, shown_path
 from oomdoc.system.units import MIB
 from oomdoc.trace.ledger import Block
 from oomdoc.watcher.attribution.history import History
-from oomdoc.watcher.attribution.recorder import FORWARD, INPUT, SETUP
 from oomdoc.watcher.attribution.request import library_function
-from oomdoc.watcher.evidence import Place, Request
+from oomdoc.watcher.evidence import Request
 from oomdoc.watcher.holders import cycles, references, source
 from oomdoc.watcher.holders.references import Link, Reach
 from oomdoc.watcher.observations import Cycle, Holding, StaleResult
+from oomdoc.watcher.steps.events import FORWARD, INPUT, SETUP
 
 _STATE = ("parameters", "gradients", "optimizer", "workspace")
 _MAX_HOLDINGS, _MAX_FILES = 12, 8
@@ -117,11 +117,12 @@ class Inspection:
                     through_graph=through_graph,
                     has_graph=through_graph or any(self.tensors[each].grad_fn for each in own),
                     through_exception=".tb_frame" in labels,
-                    is_bounded=any(each.max_length for each in holder.path()),
+                    bound_bytes=_bound_bytes(links, bytes_of(own) + in_graph_bytes),
                     in_library=bool(holder.path()[0].library_function),
                     visible_bytes=sum(min(each.bytes, self._visible_bytes[each]) for each in own),
                     stored_by=self.storing_line(holder, blocks) or self.storing_line(heaviest, blocks),
                     function=library_function(blocks[-1].frames) if blocks else None,
+                    code=self._code_of(blocks),
                     is_read=source.is_read(str(holder), self._files_near(blocks)),
                 )
             )
@@ -210,7 +211,7 @@ class Inspection:
 
     def place_of(self, blocks: Iterable[Block]) -> Place:
         origin = self._origin_of(blocks)
-        return (shown_path(origin[0]), origin[1]) if origin else (None, None)
+        return Place(shown_path(origin[0]), origin[1]) if origin else Place()
 
     def place_of_weights(self, blocks: list[Block]) -> Place:
         """A model is best found by its weights, though its optimizer's state is larger."""
@@ -220,6 +221,10 @@ class Inspection:
         if not (found := source.storing_line(str(holder), self._origin_of(blocks), self._files_near(blocks))):
             return None
         return LineUse(shown_path(found[0]), found[1], bytes_of(blocks), frames.source_line(*found))
+
+    def _code_of(self, blocks: Iterable[Block]) -> str | None:
+        origin = self._origin_of(blocks)
+        return frames.source_line(*origin) if origin else None
 
     def _origin_of(self, blocks: Iterable[Block]) -> tuple[str, int] | None:
         lines: Counter[tuple[str, int]] = Counter()
@@ -246,6 +251,12 @@ def variables_to_be_replaced(entries: Iterable[types.TracebackType]) -> dict[typ
         for entry, file in files.items()
         if frames.origin_of(file) == frames.USER
     }
+
+
+def _bound_bytes(links: list[Link], held_bytes: int) -> int | None:
+    """What these tensors will come to, if each lies in a deque that has a `maxlen`."""
+    shares = [min((hop.filled_share for hop in link.path() if hop.filled_share), default=0) for link in links]
+    return round(held_bytes / min(shares)) if min(shares) else None
 
 
 def _named_holder(variable: Link, links: list[Link]) -> str:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import torch
 
-from oomdoc.findings.gradients import MIN_NEEDLESS_BYTES
 from oomdoc.watcher.holders import graphs
 from oomdoc.watcher.holders.references import Reach
-from oomdoc.watcher.observations import NeedlessGraph, Observations
+from oomdoc.watcher.observations import MIN_NEEDLESS_BYTES, NeedlessGraph
+from oomdoc.watcher.steps.models_in_use import ModelsInUse
 from oomdoc.watcher.steps.tracker import StepTracker
 from oomdoc.watcher.usage import UsageTracker
 from oomdoc.watcher.weights import optimized_weights
@@ -19,10 +19,15 @@ _FOLLOWED_STEPS = 2  # an update by hand may come after the optimizer's, and so 
 
 
 class NeedlessWatch:
+    """A part of `Watcher`, which calls it around a backward whenever it `is_due`, and `review` at the end."""
+
     def __init__(
-        self, steps: StepTracker, addresses_of: Callable[[torch.Tensor], list[int]], seen: Observations
+        self, tracker: StepTracker, models: ModelsInUse, addresses_of: Callable[[torch.Tensor], list[int]]
     ) -> None:
-        self._steps, self._addresses_of, self._seen = steps, addresses_of, seen
+        self._tracker = tracker
+        self._models = models
+        self._addresses_of = addresses_of
+        self._seen = tracker.seen
         self._unused: graphs.Weights = []
         self._stepped_by_hand: graphs.Weights = []
         self._largest_graph_bytes = self._last_followed_step = 0
@@ -79,11 +84,11 @@ class NeedlessWatch:
         """The graph, if it is the largest so far."""
 
         def find() -> tuple[NeedlessGraph, graphs.Weights] | None:
-            calls = list(self._steps.calls)
+            calls = list(self._models.recent_calls)
             return graphs.needless_graph(results, self._trained_weights(), calls, self._addresses_of, is_whole)
 
         known, found = self._seen.needless_graph, find()
-        if found and self._steps.find_optimizers():  # one that has not stepped yet may have those weights
+        if found and self._tracker.find_optimizers():  # one that has not stepped yet may have those weights
             found = find()
         if not found or (known and found[0].bytes <= known.bytes):
             return None
@@ -98,4 +103,4 @@ class NeedlessWatch:
 
     def _trained_weights(self) -> dict[int, torch.Tensor]:
         by_hand = {id(weight): weight for reference in self._stepped_by_hand if (weight := reference()) is not None}
-        return optimized_weights(self._steps.optimizers) | by_hand
+        return optimized_weights(self._tracker.optimizers) | by_hand

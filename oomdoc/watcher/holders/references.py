@@ -15,7 +15,7 @@ from torch import nn
 
 from oomdoc.compat import modules
 from oomdoc.system import frames
-from oomdoc.watcher.evidence import Place
+from oomdoc.system.frames import Place
 
 MAX_OBJECTS = 1_000_000
 MAX_GRAPH_NODES = 300_000
@@ -30,7 +30,7 @@ class Link:
 
     parent: "Link | None"
     label: str  # `name`, `.attribute` or `[key]`; empty for a hop that has no spelling
-    max_length: int | None = None  # of a bounded deque
+    filled_share: float | None = None  # of a deque that has a `maxlen`
     is_module: bool = False
     library_function: str | None = None  # whose variable it is
     replaced_at: Place | None = None  # for a variable that was about to be assigned
@@ -58,9 +58,14 @@ class Reach:
     is_complete: bool = True
 
 
-def reach(stack: Iterable[types.FrameType], to_replace: dict[types.FrameType, dict[str, int]] | None = None) -> Reach:
+def reach(
+    stack: Iterable[types.FrameType],
+    own_variables: dict[str, Any],
+    to_replace: dict[types.FrameType, dict[str, int]] | None = None,
+) -> Reach:
     """Every GPU tensor that can be reached from the user's variables or, failing those, from a library's.
 
+    `own_variables` are those of oomdoc's loop for a model.
     `to_replace` has the variables that are about to be assigned, with their lines. They get what no other holds.
     """
     stack = list(stack)
@@ -69,12 +74,13 @@ def reach(stack: Iterable[types.FrameType], to_replace: dict[types.FrameType, di
     scopes = {frame: locals_of(frame) for frame in reversed(own)}
     namespaces = [*scopes.values(), *(frame.f_globals for frame in own)]
     namespaces += [vars(module) for module in list(sys.modules.values()) if _is_users(module)]
+    namespaces.append(own_variables)
     libraries = [
         (locals_of(x), x.f_code.co_name) for x in stack if frames.origin_of(x.f_code.co_filename) == frames.LIBRARY
     ]
     found.seen.update(map(id, [*namespaces, *(each for each, _ in libraries)]))
     replaced = {
-        (id(scopes[frame]), name): (frames.shown_path(frame.f_code.co_filename), line)
+        (id(scopes[frame]), name): Place(frames.shown_path(frame.f_code.co_filename), line)
         for frame, lines in (to_replace or {}).items()
         for name, line in lines.items()
     }
@@ -95,8 +101,12 @@ def reach(stack: Iterable[types.FrameType], to_replace: dict[types.FrameType, di
     # A `for` loop's iterator has no name, and this one keeps all that it has given.
     _walk(deque((each, Link(None, "itertools.cycle")) for each in loose if type(each) is cycle), found)
     tensors = (each for each in loose if isinstance(each, torch.Tensor) and id(each) not in found.seen)
-    found.unreached = [each for each in tensors if each.is_cuda and not each.is_sparse]
+    found.unreached = [each for each in tensors if _may_be_on_card(each) and not each.is_sparse]
     return found
+
+
+def _may_be_on_card(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda or tensor.is_meta  # the portable engine's are meta tensors
 
 
 def _named(namespace: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -117,15 +127,15 @@ def _walk(queue: deque[tuple[Any, Link]], found: Reach) -> None:
             found.is_complete = False
             return
         found.seen.add(id(value))
-        if issubclass(type(value), torch.Tensor) and value.is_cuda:
+        if issubclass(type(value), torch.Tensor) and _may_be_on_card(value):
             found.tensors.append((value, link))
             if issubclass(type(value), nn.Parameter) and value.is_leaf and value.grad is not None:
                 found.gradients.append((value.grad, link))
         elif issubclass(type(value), nn.Module):
             link.is_module = True
             found.modules.append((value, link))
-        elif type(value) is deque:
-            link.max_length = value.maxlen
+        elif type(value) is deque and value.maxlen and value:
+            link.filled_share = len(value) / value.maxlen
         queue += ((child, Link(link, label)) for label, child in children_of(value) if type(child) not in _ATOMS)
 
 

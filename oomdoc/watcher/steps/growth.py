@@ -8,7 +8,8 @@ from typing import NamedTuple
 from oomdoc.system.units import KIB, MIB
 
 MAX_POINTS = 2048
-MIN_GROWTH_BYTES = MIB
+MIN_GROWTH_BYTES = MIB  # less is noise, unless it came at every step
+STEPS_TO_PROVE_GROWTH = 8  # random sizes rise so many times in a row once in 40,000 tries
 MIN_BYTES_PER_STEP = 8 * KIB  # a list of scalar losses stays below it, and would take years to matter
 _WARM_UP_POINTS = 1
 _MIN_POINTS = 4
@@ -61,8 +62,21 @@ class Growth:
         return self.last.low_bytes - self.first.low_bytes
 
     @property
+    def is_at_every_step(self) -> bool:
+        return self.steps_per_rise < 1.5
+
+    @property
     def bytes_per_step(self) -> float:
         return self.bytes_per_rise / self.steps_per_rise
+
+
+def has_risen(points: Sequence[Point]) -> bool:
+    """Whether growth is possible, so that more steps, or a look at the holders, are worth their cost."""
+    if len(points) <= _WARM_UP_POINTS + 1:
+        return False
+    first, last = points[_WARM_UP_POINTS], points[-1]
+    least_bytes = min(MIN_GROWTH_BYTES, MIN_BYTES_PER_STEP * (last.step - first.step))
+    return last.low_bytes - first.low_bytes >= least_bytes
 
 
 def growth_of(points: Sequence[Point], ran_out: bool = False) -> Growth | None:
@@ -87,7 +101,8 @@ def _steady_rise(points: Sequence[Point]) -> Growth | None:
     total_bytes = floors[-1] - floors[0]
     least_bytes = total_bytes / len(points) / 4  # smaller rises are a trickle beside the one that matters
     rises = [index for index in range(1, len(floors)) if floors[index] - floors[index - 1] > least_bytes]
-    if total_bytes < MIN_GROWTH_BYTES or len(rises) < 2:
+    rose_at_every_step = len(rises) == len(points) - 1 >= STEPS_TO_PROVE_GROWTH - 1 - _WARM_UP_POINTS
+    if len(rises) < 2 or (total_bytes < MIN_GROWTH_BYTES and not rose_at_every_step):
         return None
     # These levels were reached before, and released.
     if max(point.high_bytes for point in points[: rises[0]]) - floors[0] > total_bytes / 2:

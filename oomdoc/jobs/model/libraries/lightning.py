@@ -1,7 +1,7 @@
 """A LightningModule's own training step and optimizers, without a Trainer."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -67,14 +67,14 @@ def attach(model: Any, optimizers: list[torch.optim.Optimizer] | None = None) ->
     model._trainer.optimizers = optimizers or _Anything()
 
 
-def replace_trainer(model: Any, optimizers: list[torch.optim.Optimizer], backward: Callable[..., None]) -> None:
+def replace_trainer(model: Any, optimizers: list[torch.optim.Optimizer]) -> None:
     """With plain functions, so that the model's copies share them."""
     attach(model, optimizers)
     schedulers = [_Anything()] * getattr(model, "_oomdoc_schedulers", 1)
     model.log = model.log_dict = model.print = model.clip_gradients = lambda *_, **__: None
     model.optimizers = lambda *_, **__: optimizers[0] if len(optimizers) == 1 else optimizers
     model.lr_schedulers = lambda: schedulers if len(schedulers) > 1 else _Anything()
-    model.manual_backward = lambda *args, **kwargs: backward(*args, **kwargs)
+    model.manual_backward = lambda loss, *args, **kwargs: loss.backward(*args, **kwargs)
 
 
 def training_step(model: Any, batch: Any) -> Any:

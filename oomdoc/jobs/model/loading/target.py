@@ -48,7 +48,7 @@ class Target:
     guesses: list[Guess] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     cause_of: Callable[[BaseException], BaseException] = lambda error: error  # a line that was skipped, perhaps
-    left_out: Callable[[nn.Module], list[LeftOut]] = lambda model: []
+    left_out: list[LeftOut] = field(default_factory=list)
     feed: Feed | None = None
     quantization_config: Mapping[str, Any] | None = None
     subfolder: str | None = None  # of a diffusers pipeline
@@ -98,7 +98,7 @@ class _Loader:
             target.script_optimizer = excerpts.script_optimizer(source) if source.is_script else None
         target.cause_of, target.notes = source.cause_of, target.notes + _habits_left_out(source, options)
         if not options.inference:
-            target.left_out = functools.partial(find_left_out, source, self._found, "compute_loss" in target.hooks)
+            target.left_out = find_left_out(source)
         for statement, error in source.skipped[:1]:
             reason = textwrap.shorten(f"{type(error).__name__}: {error}".splitlines()[0], 100, placeholder="…")
             place = f"line {statement.lineno} of {Path(where).name}"

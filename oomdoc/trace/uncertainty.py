@@ -1,9 +1,9 @@
 """How far a simulated peak may be from a real one. docs/accuracy.md gives the evidence."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
-from oomdoc.record.schema import Finding, Peak
+from oomdoc.record.schema import Peak
 from oomdoc.system.units import MIB
 from oomdoc.trace.replay import Replay
 
@@ -13,7 +13,6 @@ _MARGINS = {"cuda": (0.0, 0), "virtual": (0.11, 64 * MIB), "portable": (0.2, 0)}
 _SMALLER_CARD, _LARGER_CARD = 0.94, 1.1
 _CROWDED_SHARE = 0.7  # with more tensors than this, emptying the cache may not leave a piece that is large enough
 _FULL_SHARE = 0.95  # with more than this, no layout helps
-_ENDLESS_FAULTS = ("leak", "cycle", "caught_oom")
 
 
 def with_bounds(peak: Peak, engine: str, available_bytes: int | None) -> Peak:
@@ -45,8 +44,3 @@ def is_narrow_fit(
 def is_narrow_failure(replay: Replay, usable_bytes: int) -> bool:
     """Whether a real card might have met the request that ends `replay`: there was room, and nearly in one piece."""
     return replay.tensor_bytes <= _FULL_SHARE * usable_bytes and replay.fits(int(_LARGER_CARD * usable_bytes))
-
-
-def would_fail_anyway(findings: Iterable[Finding | None]) -> bool:
-    """A leak, say, ends the job on any card, however narrowly this request failed."""
-    return any(each and not each.caution and each.kind in _ENDLESS_FAULTS for each in findings)

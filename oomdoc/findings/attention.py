@@ -1,0 +1,57 @@
+"""Attention that makes whole matrices of scores, where a fused kernel would make none."""
+
+from oomdoc.record.schema import Finding
+from oomdoc.system.units import MIB, format_bytes, format_shape
+from oomdoc.watcher.case import Case
+
+_ATTENTION_SHARE = 0.3
+_MIN_ATTENTION_BYTES = 512 * MIB  # for a job that fits
+_FUSED = "F.scaled_dot_product_attention"
+_OBSTACLES = {  # why attention was not fused, and the cure
+    "disabled": ("the memory-efficient kernel is switched off", "Remove the sdpa_kernel() or enable_*_sdp() setting."),
+    "dimensions": ("its inputs have {} dimensions, not 4", "Shape them as batch × heads × length × head size."),
+    "dtype": ("no fused kernel takes {} on this card", "Use float16 or float32 for attention."),
+    "strides": ("the last dimension of an input or the mask is not contiguous", "Call .contiguous() on it."),
+    "batches": ("queries and keys have batches of {}", "expand() them to the same batch."),
+    "head_size": ("the head size, {}, is no multiple of 8", "Make the head size a multiple of 8, or pad it to one."),
+    "grouped_heads": (
+        "only the flash kernel takes grouped heads, and it needs half precision and no mask",
+        "In place of enable_gqa, repeat the keys and values for each head, with repeat_interleave().",
+    ),
+    "need_weights": (
+        "nn.MultiheadAttention was asked for its weights, as it is by default",
+        "Call it with need_weights=False.",
+    ),
+    "fast_path": (
+        "in evaluation, nn.MultiheadAttention and nn.TransformerEncoderLayer take a path of their own",
+        "Call torch.backends.mha.set_fastpath_enabled(False), and pass need_weights=False.",
+    ),
+    "eager": (
+        "the model runs its eager attention",
+        'Load it with attn_implementation="sdpa", and do not ask for output_attentions.',
+    ),
+    "by_hand": ("it is written out as a product and a softmax", f"Use {_FUSED}, which never makes that matrix."),
+}
+
+
+def attention_fallback(case: Case) -> Finding | None:
+    use, request, is_short = case.parts.attention, case.parts.request, case.is_short
+    if not use or use.bytes < _ATTENTION_SHARE * case.needed_bytes:
+        return None
+    if request and ("by_hand", "") in use.obstacles and request.bytes > case.usable_bytes / 2:
+        return None  # one tensor is at fault, and may be no attention at all
+    is_chosen = any(name in ("by_hand", "eager") for name, _ in use.obstacles)
+    if not is_short and (is_chosen or use.bytes < _MIN_ATTENTION_BYTES):
+        return None
+    reasons = " and ".join(_OBSTACLES[name][0].format(value) for name, value in use.obstacles)
+    return Finding(
+        "attention_fallback",
+        f"Attention makes whole {format_shape(use.lengths)} matrices of scores, {format_bytes(use.bytes)} of them, "
+        f"because {reasons or 'no fused kernel took its inputs'}.",
+        *use.place,
+        evidence="They grow with the square of the length. A fused kernel needs none.",
+        cure=" ".join(_OBSTACLES[name][1] for name, _ in use.obstacles)
+        or "Run it under torch.nn.attention.sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION), which says what it refuses.",
+        bytes=use.bytes,
+        caution=not is_short,
+    )

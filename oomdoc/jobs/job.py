@@ -1,0 +1,104 @@
+"""What a job is to the trial that runs it. A script and a model are the two kinds. Needs no torch.
+
+A job passes through three stages, each in another process:
+
+- a `Job` is plain data in oomdoc's own process, and is sent to a worker;
+- a `LoadedJob` is what the worker gets ready once, for all trials;
+- a `JobRun` is one trial of it, in a fork of that worker.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Protocol
+
+from oomdoc.engines.engine import Engine
+from oomdoc.jobs.plan import Plan
+from oomdoc.record.cards import Card
+from oomdoc.record.options import Options
+from oomdoc.record.schema import Coverage
+
+if TYPE_CHECKING:
+    import torch
+
+    from oomdoc.engines.meter import Meter
+    from oomdoc.jobs.command.fix_points import FixPoints
+    from oomdoc.jobs.command.plan import ScriptOptions
+    from oomdoc.jobs.model.placing import Setup
+    from oomdoc.jobs.stop_rule import StopRule
+    from oomdoc.watcher.steps.tracker import StepTracker
+    from oomdoc.watcher.watcher import Watcher
+
+
+class FixEffect(Protocol):
+    """What a fix does to a trial. `Fix`, in fixes/fix.py, says when each method is called."""
+
+    library: str | None
+    switch_names: str
+
+    def is_on(self, options: Options) -> bool: ...
+    def on_device(self, meter: "Meter") -> None: ...
+    def before_placing(self, setup: "Setup") -> None: ...
+    def after_placing(self, setup: "Setup") -> None: ...
+    def on_optimizer(self, optimizer: "torch.optim.Optimizer") -> None: ...
+    def on_script(self, script: "FixPoints", options: "ScriptOptions", plan: Plan) -> None: ...
+
+
+@dataclass(frozen=True)
+class TrialContext:
+    """What a trial gives its job to run with."""
+
+    options: Options
+    plan: Plan | None  # None in the first trial, which works it out
+    card: Card | None  # a simulated one
+    fixes: Sequence[FixEffect]  # those that the options turn on
+    tracker: "StepTracker"  # for the job to start, once it has opened the card
+    stop_rule: "StopRule"
+    open_card: Callable[[], "Watcher | None"]  # sets `tracker.meter`. Only a detailed trial has a watcher
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """What only the job knows of how its trial went."""
+
+    plan: Plan | None = None  # from the first trial
+    coverage: Coverage | None = None
+    input_bytes: int = 0  # of one batch
+    lapse: str | None = None  # why a run that ended well says nothing about the job that was planned
+    notes: tuple[str, ...] = ()
+
+
+class JobRun(Protocol):
+    def run(self) -> None:
+        """Returns only if the job comes to its own end. Otherwise the stopping rule ends the trial from inside."""
+
+    def excuse(self, error: BaseException) -> str | None:
+        """If the error came only from the trial's shortening the job: what to call it."""
+
+    def summary(self, has_finished: bool, excuse: str | None) -> RunSummary: ...
+
+
+class LoadedJob(Protocol):
+    @property
+    def is_loaded(self) -> bool: ...
+
+    def preload(self) -> None:
+        """Get ready whatever every trial can share. It may be abandoned, if it starts CUDA."""
+
+    def forget(self) -> None:
+        """Let go of all that was loaded."""
+
+    def prepare_for(self, plan: Plan | None) -> None:
+        """Before the fork: get ready what the first trial has shown that all can share."""
+
+    def start(self, context: TrialContext) -> JobRun: ...
+
+    def run_unwatched(self) -> None:
+        """Run a script as it is, so that a survey can see which card it picks."""
+
+
+class Job(Protocol):
+    noun: ClassVar[str]  # for messages
+    is_script: ClassVar[bool]  # so it picks its own card, and a search spares its trials, which can be slow
+
+    def open(self, engine: Engine, options: Options, fixes: Sequence[FixEffect]) -> LoadedJob:
+        """In the worker. `fixes` are all that there are."""

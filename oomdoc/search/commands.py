@@ -1,0 +1,58 @@
+"""The checks that `probe` and `fit` make before they `examine` their job."""
+
+from collections import deque
+from pathlib import Path
+
+from oomdoc.engines.choose import choose
+from oomdoc.fixes.registry import check_conflicts
+from oomdoc.jobs.command.program import check_script
+from oomdoc.jobs.kinds import Model, Script
+from oomdoc.jobs.model.loading.targets import check_target
+from oomdoc.jobs.validation import check_options
+from oomdoc.record.options import Options
+from oomdoc.record.schema import Coverage, Record
+from oomdoc.search.examine import examine
+from oomdoc.search.knobs import check_placeholders
+from oomdoc.system import debug
+from oomdoc.system.errors import MeasureError
+from oomdoc.trials.runner import Listener
+
+_LAST_LINES = 12  # of a script's output: about one traceback
+
+
+def probe(
+    options: Options, listener: Listener | None = None, model: Model | None = None, snapshot_path: Path | None = None
+) -> Record:
+    """Examine a model. `model` stands in for the options' target."""
+    check_options(options)
+    check_conflicts(options)
+    if not model:
+        check_target(options.target)
+    return examine(model or Model(), options, listener or Listener(), snapshot_path)
+
+
+def fit(
+    options: Options,
+    listener: Listener | None = None,
+    snapshot_path: Path | None = None,
+    earlier: Coverage | None = None,
+) -> Record:
+    """Examine a script. What it prints is shown only if it fails."""
+    listener = listener or Listener()
+    check_options(options)
+    check_placeholders(options)
+    if not options.module:
+        check_script("fit", (options.target, *options.script_arguments))
+    choice = choose(options)
+    if not choice.engine.runs_cuda:
+        raise MeasureError(
+            " ".join(["`fit` needs a real GPU or the virtual one; `probe` can do without.", *choice.notes])
+        )
+    printed: deque[str] = deque(maxlen=_LAST_LINES)
+    quiet = Listener(listener.on_progress, listener.on_output if debug.is_on() else printed.append)
+    try:
+        return examine(Script(choice.variables), options, quiet, snapshot_path, earlier)
+    except MeasureError:
+        for line in printed:
+            listener.on_output(line)
+        raise

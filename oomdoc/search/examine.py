@@ -1,0 +1,175 @@
+"""`probe` and `fit`: from a job to its record. Both commands are `examine`."""
+
+import dataclasses
+import os
+from concurrent.futures import Executor, ThreadPoolExecutor
+from pathlib import Path
+
+from oomdoc.findings.checks import findings_about
+from oomdoc.findings.diagnosis import record_of
+from oomdoc.jobs.command.plan import ScriptOptions
+from oomdoc.jobs.job import Job
+from oomdoc.jobs.plan import Plan
+from oomdoc.jobs.validation import check_options
+from oomdoc.record.nccl import nccl_notes
+from oomdoc.record.options import Options, measuring_flags
+from oomdoc.record.schema import Coverage, Peak, Record, Workload
+from oomdoc.search.cards import split_cards, with_cards
+from oomdoc.search.choosing_fixes import find_fixes, untried_notes
+from oomdoc.search.devices import Devices, Measurement
+from oomdoc.search.evidence import cases_with_evidence, why_nothing_fits
+from oomdoc.search.find_ceilings import find_ceilings
+from oomdoc.search.frontier import with_frontier
+from oomdoc.search.knobs import knob_of, with_knobs
+from oomdoc.search.verdict import is_close_call
+from oomdoc.system.errors import MeasureError
+from oomdoc.system.files import write_atomically
+from oomdoc.trace.uncertainty import with_bounds
+from oomdoc.trials.runner import Listener
+
+_THREADS = 32  # they only wait; each Runner limits the trials that run at once
+
+
+def examine(
+    job: Job, asked: Options, listener: Listener, snapshot_path: Path | None = None, earlier: Coverage | None = None
+) -> Record:
+    """Plan the job, measure it on its card, and then search for its ceilings and its fixes.
+
+    With what an `earlier` examination covered, the trials go as far as it did, however fast this machine is.
+    """
+    options, further_cards = split_cards(asked) if not job.is_script else (ScriptOptions(**vars(asked)), ())
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        with Devices(options, listener, job) as devices:
+            plan, options = _plan(devices, options, earlier, pool)
+            measurement = _measure(devices, options, snapshot_path)
+            assert measurement.need.breakdown
+            peak = measurement.need.breakdown.peak
+            fixing = pool.submit(find_fixes, devices, options, plan, peak, pool) if options.fixes else None
+            ceilings = find_ceilings(devices, options, plan, measurement, pool) if options.search else None
+            if ceilings and options.frontier:
+                ceilings = with_frontier(ceilings, devices, options, pool)
+            fixes, smallest_card = fixing.result() if fixing else ((), None)
+            if further_cards and devices.simulator:
+                ceilings = with_cards(ceilings, devices.simulator, options, plan, further_cards, pool)
+            nothing_fits = options.batch == 1 or bool(ceilings and ceilings.batch == 0)
+            record = _record(devices, options, plan, measurement, nothing_fits)
+            return dataclasses.replace(
+                record,
+                command="fit" if job.is_script else "probe",
+                options=asked,
+                measured_with=measuring_flags(asked),
+                ceilings=ceilings and dataclasses.replace(ceilings, trials=devices.verdict_runner.trials),
+                fixes=fixes,
+                smallest_card=smallest_card,
+            )
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _plan(devices: Devices, options: Options, earlier: Coverage | None, pool: Executor) -> tuple[Plan, Options]:
+    """Run the first trial. Returns its plan, and the options with the batch and the size that it found."""
+    plan = devices.start()
+    if earlier:
+        stop_point = dataclasses.replace(
+            plan.stop_point,
+            least_steps=earlier.steps,
+            reaches_validation=plan.stop_point.reaches_validation and earlier.saw_validation,
+            runs_to_end=earlier.reached_end,
+        )
+        plan = dataclasses.replace(plan, stop_point=stop_point)
+    if not isinstance(options, ScriptOptions):
+        options = dataclasses.replace(options, batch=plan.batch, size=plan.size)
+        check_options(options)
+        return plan, options
+    plan = with_knobs(devices.search_runner, options, plan, pool)
+    devices.use_plan(plan)
+    assert plan.script
+    batch = plan.batch if plan.script.batch_knob else None
+    return plan, dataclasses.replace(options, batch=batch, size=plan.size, has_adapters=plan.script.has_adapters)
+
+
+def _measure(devices: Devices, options: Options, snapshot_path: Path | None) -> Measurement:
+    measurement = devices.measure(options, snapshot=bool(snapshot_path))
+    need = measurement.need
+    if not need.case:
+        raise MeasureError(f"The {devices.job.noun} ran out of memory before it could be measured: {need.message}")
+    if snapshot_path and need.snapshot:
+        write_atomically(snapshot_path, need.snapshot)
+    return measurement
+
+
+def _record(devices: Devices, options: Options, plan: Plan, measurement: Measurement, nothing_fits: bool) -> Record:
+    """The verdict is that of the job's own card. The figures are those of the run that shows what it needs."""
+    on_card, need = measurement.on_card, measurement.need
+    assert need.case
+    case, whole = cases_with_evidence(devices, options, plan, measurement, nothing_fits)
+    findings = findings_about(case, whole)
+    watched = record_of(whole or case)
+    coverage = need.coverage
+    if coverage:
+        ran_out_in_validation = not on_card.fits and bool(on_card.coverage and on_card.coverage.in_validation)
+        coverage = dataclasses.replace(coverage, in_validation=ran_out_in_validation)
+    notes = [
+        *devices.notes,
+        *(devices.search_notes() if options.search else ()),
+        *plan.notes,
+        *need.notes,
+        *watched.notes,
+        *nccl_notes(options),
+        *why_nothing_fits(case, findings),
+        *untried_notes(devices, options, plan),
+        *devices.verdict_runner.notes(),
+    ]
+    return dataclasses.replace(
+        watched,
+        engine=devices.verdict_runner.engine.name,
+        device=devices.device,
+        workload=_workload(watched, options, plan, measurement),
+        fits=on_card.fits,
+        close_call=is_close_call(devices, options, measurement, findings),
+        peak=_peak(devices, options, measurement),
+        findings=findings,
+        failure=on_card.failure,
+        run=None,
+        coverage=coverage,
+        notes=tuple(dict.fromkeys(notes)),
+    )
+
+
+def _workload(watched: Record, options: Options, plan: Plan, measurement: Measurement) -> Workload:
+    assert watched.workload
+    script = plan.script
+    own_precision = "mixed precision" if script and plan.uses_autocast else plan.precision
+    return dataclasses.replace(
+        watched.workload,
+        batch=plan.batch or None,
+        size=plan.size,
+        parameters=plan.parameters if not script else watched.workload.parameters,
+        model=plan.model or None,
+        precision=options.precision or own_precision,
+        optimizer=measurement.need.optimizer,
+        sample=plan.sample,
+        input_bytes=script.input_bytes if script else measurement.need.input_bytes,
+        guesses=plan.guesses,
+        left_out=plan.left_out,
+        quantization=None if script else plan.quantization,  # a script's kind is not read
+        follows_config=bool(plan.pretrained),
+        batch_knob=knob_of(script.batch_knob, options) if script and script.batch_knob else None,
+        size_knob=knob_of(script.size_knob, options) if script and script.size_knob else None,
+        folder=os.curdir if script else None,
+    )
+
+
+def _peak(devices: Devices, options: Options, measurement: Measurement) -> Peak:
+    need, engine = measurement.need, measurement.engine
+    assert need.breakdown
+    available_bytes = devices.card.total_bytes - devices.card.other_processes_bytes
+    peak = with_bounds(need.breakdown.peak, engine.name, available_bytes if measurement.on_card.fits else None)
+    micro_batch = -(-(options.batch or 1) // options.accumulate)
+    return dataclasses.replace(
+        peak,
+        engine=engine.name if engine is not devices.verdict_runner.engine else None,
+        bytes_per_sample=None if need.batch_bytes is None else need.batch_bytes // micro_batch,
+        fixed_bytes=None if need.fixed_bytes is None else need.fixed_bytes + need.context_bytes,
+    )

@@ -1,0 +1,127 @@
+"""A job's ceilings: searched where trials are cheap, and then confirmed on the real card if there is one."""
+
+import dataclasses
+from concurrent.futures import Executor
+
+from oomdoc.jobs.plan import Plan, Size
+from oomdoc.record.cards import COMMON_CARDS, find_card
+from oomdoc.record.options import Options
+from oomdoc.record.outcome_kinds import MEMORY
+from oomdoc.record.schema import CardCeiling, Ceilings
+from oomdoc.search.bisection import SEARCH, Ceiling, Search
+from oomdoc.search.ceilings import SizeCeiling, largest_batch, largest_size, safe_batch
+from oomdoc.search.devices import Devices, Measurement
+from oomdoc.search.verdict import clear_batch
+from oomdoc.trials.runner import Runner
+
+DATA = "data"  # a limit: one batch holds every sample
+# Of the batch. Each halving costs a trial: a script's are slow, and other cards are only there to compare.
+_SCRIPT_TOLERANCE = 0.03
+_OTHER_CARD_TOLERANCE = 0.04
+
+
+def find_ceilings(
+    devices: Devices, options: Options, plan: Plan, measurement: Measurement, pool: Executor
+) -> Ceilings | None:
+    """None if no device may be filled, or the job has neither a batch nor a size that can be set."""
+    runner = devices.search_runner
+    if not runner or not (options.batch or options.size):
+        return None
+    bases = runner.on_card_and_whole(options)
+    sizing = pool.submit(largest_size, runner, options, *bases) if options.size else None
+    has_cheap_trials = not plan.script and not options.compile
+    names = COMMON_CARDS if devices.choice.assumed and has_cheap_trials else ()
+    other_cards = [pool.submit(_ceiling_on, name, runner, options, measurement) for name in names]
+    batch = (
+        _steady_batch(runner, options, plan.script.largest_batch if plan.script else None) if options.batch else None
+    )
+    size = sizing.result() if sizing else None
+
+    confirmed, real = None, devices.confirm_runner
+    if real and batch:
+        twins_batch = batch
+        batch, confirmed = _batch_on_card(devices, real, options, measurement, twins_batch)
+        if batch is not twins_batch and real.trials:  # with none, all were hopeless and the twin answered
+            runner = real
+    if real and size and not plan.script:
+        size = _size_on_card(devices, real, options, measurement, size)
+
+    # Where the card is shared, the safe batch is all that runs on it.
+    checker = runner if real or plan.script else devices.verdict_runner
+    return Ceilings(
+        batch=(batch.value or 0) if batch else None,
+        safe_batch=_safe_batch(checker, runner, options, batch) if batch else None,
+        batch_limit=batch.limit if batch else None,
+        size=size.size if size else None,
+        size_limit=size.limit if size else None,
+        size_multiple=size.multiple if size else None,
+        engine=runner.engine.name if runner is not devices.verdict_runner else None,
+        confirmed=confirmed,
+        other_cards=tuple(search.result() for search in other_cards),
+        tried=runner.points_for(options),
+    )
+
+
+def _steady_batch(runner: Runner, options: Options, most: int | None) -> Ceiling:
+    """The largest batch, of at most `most`. It is lowered if a batch a tenth smaller runs out."""
+    tolerance = _SCRIPT_TOLERANCE if runner.plan and runner.plan.script else Search.tolerance
+    found = largest_batch(runner, options, *runner.on_card_and_whole(options), tolerance=tolerance, most=most)
+    if found.limit == SEARCH and most and (found.value or 0) >= most:
+        return Ceiling(found.value, DATA)
+    if not found.value or found.limit != MEMORY or runner.is_real:
+        return found
+    smaller = dataclasses.replace(options, batch=max(safe_batch(found.value), options.accumulate))
+    if runner.run(smaller).kind == MEMORY:  # the ceiling fitted only by the luck of the cache's layout
+        return _steady_batch(runner, smaller, smaller.batch)
+    return found
+
+
+def _batch_on_card(
+    devices: Devices, real: Runner, options: Options, measurement: Measurement, twins: Ceiling
+) -> tuple[Ceiling, bool | None]:
+    """The card's own ceiling, or else the twin's; and whether the card took that batch."""
+    is_script = devices.job.is_script
+    if is_script and not twins.value:
+        return twins, None
+    if is_script and real.run(dataclasses.replace(options, batch=twins.value)).fits:
+        return twins, True  # a script's trials are too slow to look any higher
+    found = largest_batch(real, options, measurement.on_card, measurement.need, seed=twins.value or 1)
+    was_cut_short = found.limit == SEARCH and twins.limit != SEARCH
+    if was_cut_short and _stands(real, options, batch=twins.value):
+        devices.notes.append("A trial on the real card was too slow or died, so the largest batch was not confirmed.")
+        return twins, None
+    return found, True if found.value else None
+
+
+def _size_on_card(
+    devices: Devices, real: Runner, options: Options, measurement: Measurement, twins: SizeCeiling
+) -> SizeCeiling:
+    found = largest_size(real, options, measurement.on_card, measurement.need, seed=twins)
+    was_cut_short = found.limit == SEARCH and twins.limit != SEARCH
+    if was_cut_short and _stands(real, options, size=twins.size):
+        devices.notes.append("A trial on the real card was too slow or died, so the largest size was not confirmed.")
+        return twins
+    return found
+
+
+def _stands(real: Runner, options: Options, batch: int | None = None, size: Size | None = None) -> bool:
+    """Whether the twin found a ceiling, and nothing that was seen on the real card speaks against it."""
+    if real.disturbance or not (batch or size):
+        return False
+    batch, size = batch or options.batch, size or options.size
+    failed = (point for point in real.points_for(options) if point.outcome == MEMORY)
+    return not any(point.batch <= (batch or 0) and (point.size or ()) <= (size or ()) for point in failed)
+
+
+def _ceiling_on(name: str, runner: Runner, options: Options, measurement: Measurement) -> CardCeiling:
+    card = find_card(name)
+    ceiling = largest_batch(runner, options, None, measurement.need, card=card, tolerance=_OTHER_CARD_TOLERANCE)
+    return CardCeiling(card.name, card.total_bytes, ceiling.value or 0)
+
+
+def _safe_batch(checker: Runner, searched_on: Runner, options: Options, ceiling: Ceiling) -> int | None:
+    if not ceiling.value or ceiling.limit != MEMORY:
+        return ceiling.value
+    if searched_on.is_real:
+        return max(safe_batch(ceiling.value), options.accumulate)
+    return clear_batch(checker, options, ceiling.value)
