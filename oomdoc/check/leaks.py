@@ -2,13 +2,13 @@
 
 from oomdoc.check.blame import Growth
 from oomdoc.check.matching import match_lines
-from oomdoc.record.schema import LineUse, Record
+from oomdoc.record.schema import Record
 from oomdoc.watcher.steps.growth import MIN_BYTES_PER_STEP
 
 
 def new_leaks(before: Record, after: Record, growth_bytes: int) -> tuple[Growth, ...]:
     """The lines that leave more behind in a step than they did, the worst first."""
-    then, now = leaking_lines(before), leaking_lines(after)
+    then, now = before.growing_lines or (), after.growing_lines or ()
     added_bytes = sum(use.bytes for use in now) - sum(use.bytes for use in then)
     # Where the baseline did not look for leaks, one that it already had is in its peak, and a new one adds to that.
     may_be_old = before.growing_lines is None and growth_bytes < added_bytes
@@ -19,9 +19,3 @@ def new_leaks(before: Record, after: Record, growth_bytes: int) -> tuple[Growth,
         for size, use in match_lines(then, now, noise_bytes=0)
     ]
     return tuple(sorted((each for each in lines if each.bytes > 0), key=lambda each: -each.bytes))
-
-
-def leaking_lines(record: Record) -> tuple[LineUse, ...]:
-    """A script's finding also covers a leak in validation, or in some steps only."""
-    found = [each for each in record.findings if each.kind == "leak"]
-    return record.growing_lines or tuple(LineUse(each.file or "", each.line or 0, each.bytes or 0) for each in found)

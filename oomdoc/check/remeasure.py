@@ -9,8 +9,7 @@ from pathlib import Path
 
 from oomdoc.check.baseline import Baseline
 from oomdoc.engines.choose import BY_NAME, choose
-from oomdoc.jobs.model.loading.targets import split_target
-from oomdoc.record.options import UNQUANTIZED, Options
+from oomdoc.record.options import Options
 from oomdoc.record.record_json import rebased
 from oomdoc.record.schema import Coverage, Record
 from oomdoc.search.cards import split_cards
@@ -33,7 +32,8 @@ def measure_again(baseline: Baseline, listener: Listener) -> Record:
 
 def repeat_command(baseline: Baseline, listener: Listener) -> Record:
     """What the original command would write today, had it the baseline's engine."""
-    asked = _as_recorded(baseline.record)
+    asked = baseline.record.options
+    assert asked
     engine = asked.engine or baseline.record.engine
     if engine == baseline.record.engine:
         _require_engine(baseline.record)
@@ -46,7 +46,7 @@ def repeat_command(baseline: Baseline, listener: Listener) -> Record:
 
 def pinned_options(record: Record) -> Options:
     assert record.options and record.workload and record.device
-    asked, workload = _as_recorded(record), record.workload
+    asked, workload = record.options, record.workload
     is_from_catalogue = not record.is_on_real_card and (asked.gpu or not asked.memory_bytes)
     pinned = dataclasses.replace(
         asked,
@@ -59,15 +59,6 @@ def pinned_options(record: Record) -> Options:
     if record.command == "fit":  # a script's own batch and size are part of the code that is checked
         return pinned
     return dataclasses.replace(pinned, batch=workload.batch, size=asked.size or workload.size)
-
-
-def _as_recorded(record: Record) -> Options:
-    """Records without `follows_config` took an `hf:` model in fp32 and unquantised, whatever its config said."""
-    assert record.options and record.workload
-    asked = record.options
-    if split_target(asked.target)[0] != "hf" or record.workload.follows_config:
-        return asked
-    return dataclasses.replace(asked, precision=asked.precision or "fp32", quantize=UNQUANTIZED)
 
 
 def require_same_card(before: Record, after: Record) -> None:

@@ -10,6 +10,7 @@ import typing
 from pathlib import Path
 from typing import Any
 
+from oomdoc.record.migration import migrated
 from oomdoc.record.schema import FORMAT, Record
 from oomdoc.system.errors import UsageError
 from oomdoc.system.files import decode, relative_path
@@ -37,7 +38,7 @@ def loads(text: str, name: str = "The record") -> Record:
     if _is_whole(content["format"]) and content["format"] > FORMAT:
         raise UsageError(f"{name} has format {content['format']}, and this oomdoc reads {FORMAT}. Upgrade oomdoc.")
     try:
-        return _convert(content, Record, "record")
+        return migrated(_convert(content, Record, "record"), content)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{name} is damaged: {error}. Restore it, or record it again with --json.") from None
 

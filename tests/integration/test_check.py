@@ -4,6 +4,8 @@ import json
 import shutil
 
 import pytest
+from conftest import ROOT
+from forking import LIBRARIES
 
 MODEL = """
 import torch
@@ -193,3 +195,12 @@ def test_a_module_and_a_notebook_are_gated(oomdoc, write, tmp_path, command):
     save(1024)
     done = oomdoc("check", "project/job/base.json")
     assert (done.returncode, "Peak memory grew by 2.0 MiB" in done.stdout) == (1, True), done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("name", ["fit-7335202", "fit-7335202-leak", "probe-7335202-leak", "probe-7335202-hf"])
+def test_the_baselines_of_a_release_still_pass(oomdoc, name):
+    if name.endswith("hf"):
+        pytest.importorskip("transformers")
+    libraries = LIBRARIES if name.endswith("hf") else ()
+    done = oomdoc("check", ROOT / f"tests/released/{name}.json", libraries=libraries)
+    assert done.returncode == 0, done.stdout + done.stderr

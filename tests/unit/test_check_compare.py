@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import json
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,6 @@ from oomdoc.record.options import Options, measuring_flags
 from oomdoc.record.schema import (
     Category,
     Device,
-    Finding,
     LeftOut,
     LineUse,
     ModuleUse,
@@ -326,31 +326,23 @@ def test_only_a_new_leak_fails(then, now, mib, passes):
     assert ("A new leak keeps 1.0 MiB" in shown(result)) != passes
 
 
-def test_a_leak_that_only_the_watcher_found_fails():
-    finding = Finding("leak", "`scores` keeps tensors.", "train.py", 4, "scores", bytes=MIB)
-    result = checked(job(growing_lines=()), job(growing_lines=(), findings=(finding,)))
-    assert result.exit_code == 1
-    assert "train.py:4" in shown(result)
-
-
 @pytest.mark.parametrize(
     ("edit", "said"),
     [
         ({"batch": 4}, "they say --batch 4, and its figures were measured with --batch 16"),
         ({"size": (64,)}, "--size 64"),
-        ({"precision": "bf16"}, "--precision bf16"),
-        ({"optimizer": "sgd"}, "--optimizer sgd"),
-        ({"inference": True}, "--inference"),
-        ({"gpu": "H100"}, "--gpu H100"),
+        ({"precision": "bf16"}, 'precision="bf16", and its figures were measured with precision="fp32"'),
+        ({"optimizer": "sgd"}, 'optimizer="sgd"'),
+        ({"inference": True}, "inference=true"),
+        ({"gpu": "H100"}, 'gpu="H100"'),
         ({"engine": "portable"}, "--engine portable"),
     ],
 )
 def test_edited_options_of_a_released_baseline_are_refused(write, edit, said):
-    record = dataclasses.replace(record_json.load(ROOT / "baselines/gpt.json"), measured_with=None)
-    options = dataclasses.replace(record.options, target="torchvision:resnet18", **edit)
-    result = check_baseline(
-        write("base.json", record_json.dumps(dataclasses.replace(record, options=options))), Limits()
-    )
+    written = json.loads((ROOT / "baselines/gpt.json").read_text())
+    assert "measured_with" not in written
+    written["options"] |= {"target": "torchvision:resnet18", **edit}
+    result = check_baseline(write("base.json", json.dumps(written)), Limits())
     assert (result.exit_code, said in result.message, "check --update" in result.message) == (2, True, True)
 
 
@@ -366,6 +358,6 @@ def test_any_edit_that_bears_on_the_figures_is_seen():
     assert '"16"' in after(script_arguments=("--width", "16"))
 
 
-@pytest.mark.parametrize("path", [*(ROOT / "baselines").glob("*.json"), ROOT / "tests/released/probe-1.json"])
+@pytest.mark.parametrize("path", [*(ROOT / "baselines").glob("*.json"), *(ROOT / "tests/released").glob("[pf]*.json")])
 def test_released_baselines_agree_with_themselves(path):
     assert disagreement(record_json.load(path)) is None

@@ -55,8 +55,40 @@ def test_released_records_open_whole():
     assert {path.stem.split("-")[0] for path in RELEASED} == {"probe", "fit", "run", "explain"}
     for path in RELEASED:
         record = record_json.load(path)
-        assert is_within(json.loads(path.read_text()), json.loads(record_json.dumps(record)))
+        written = json.loads(path.read_text())
+        if written.get("growing_lines") == []:  # which the migration may fill in
+            del written["growing_lines"]
+        assert is_within(written, json.loads(record_json.dumps(record)))
         assert "iB" in terminal.as_text(record, verbose=True)
+
+
+def released(name):
+    return json.loads((ROOT / "tests/released" / name).read_text())
+
+
+def test_an_earlier_fit_gains_its_leaking_line_and_what_it_covered():
+    record = record_json.loads(json.dumps(released("fit-7335202-leak.json")))
+    assert [(use.file, use.line, use.bytes) for use in record.growing_lines] == [("jobs/train.py", 27, 2 * 2**20)]
+    assert (record.coverage.saw_validation, record.coverage.reached_end) == (True, False)
+
+
+def test_an_earlier_pretrained_model_keeps_the_precision_that_it_was_measured_in():
+    written = released("probe-7335202-hf.json")
+    assert record_json.loads(json.dumps(written)).options.precision is None
+    del written["workload"]["follows_config"]
+    options = record_json.loads(json.dumps(written)).options
+    assert (options.precision, options.quantize) == ("fp32", "none")
+
+
+def test_an_earlier_baseline_gains_the_flags_that_it_was_measured_with():
+    record = record_json.loads(json.dumps(released("probe-1.json")))
+    assert record.measured_with == ("size=[512, 734]", "batch=128", 'gpu="1650"', "free_bytes=3221225472")
+
+
+@pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.stem)
+def test_migrating_twice_changes_nothing(path):
+    record = record_json.load(path)
+    assert record_json.loads(record_json.dumps(record)) == record
 
 
 @pytest.mark.parametrize(

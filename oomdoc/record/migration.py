@@ -1,0 +1,88 @@
+"""Bring a record that an earlier oomdoc wrote up to date, as it is loaded. No other file knows of earlier records.
+
+Each step fills in what such a record lacks, from what it has. tests/released holds one of each kind.
+"""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+from oomdoc.record.cards import find_card
+from oomdoc.record.options import UNQUANTIZED, Options, measuring_flags
+from oomdoc.record.schema import LineUse, Record
+from oomdoc.system.errors import UsageError
+
+
+def migrated(record: Record, written: dict[str, Any]) -> Record:
+    """`written` is the record's JSON, which shows the keys that it lacks."""
+    if record.workload and "follows_config" not in written["workload"]:
+        record = _with_stated_precision(record)
+    if "measured_with" not in written:
+        record = _with_measuring_flags(record)
+    if record.coverage and "reached_end" not in written["coverage"]:
+        record = _with_coverage_facts(record)
+    if not record.growing_lines:
+        record = _with_leaking_lines(record)
+    return record
+
+
+def _with_stated_precision(record: Record) -> Record:
+    """An `hf:` model was taken in fp32 and unquantised, whatever its config said. Today that takes two flags."""
+    assert record.workload
+    if not record.options or not record.options.target.startswith("hf:"):
+        return record
+    options = dataclasses.replace(record.options, precision=record.options.precision or "fp32", quantize=UNQUANTIZED)
+    return dataclasses.replace(
+        record,
+        options=options,
+        workload=dataclasses.replace(record.workload, follows_config=True),
+        measured_with=None if record.measured_with is None else measuring_flags(options),
+    )
+
+
+def _with_measuring_flags(record: Record) -> Record:
+    """Its options are taken to be those that it was measured with, except where its own results say otherwise."""
+    if not record.options or not record.workload or not record.device:
+        return record
+    options = dataclasses.replace(record.options, **_corrections(record, record.options))
+    return dataclasses.replace(record, measured_with=measuring_flags(options))
+
+
+def _corrections(record: Record, options: Options) -> dict[str, Any]:
+    assert record.workload and record.device
+    job, device = record.workload, record.device
+    found: dict[str, Any] = {}
+    if options.precision and job.precision:
+        found["precision"] = job.precision
+    if job.optimizer:
+        found["inference"] = False
+        family = job.optimizer.lower().replace(",", " ").split()[0]
+        if options.optimizer and options.optimizer.lower().split("-")[0] != family:
+            found["optimizer"] = family
+    if record.is_on_real_card:
+        return found
+    if options.memory_bytes:
+        found["memory_bytes"] = device.total_bytes
+    with contextlib.suppress(UsageError):  # a name that the catalogue lacks is reported when it is measured
+        if options.gpu and find_card(options.gpu) != find_card(device.name or ""):
+            found["gpu"] = device.name
+    return found
+
+
+def _with_coverage_facts(record: Record) -> Record:
+    """These were only said in words."""
+    assert record.coverage
+    tried = record.coverage.tried
+    coverage = dataclasses.replace(
+        record.coverage, saw_validation="validation" in tried, reached_end="to the script's end" in tried
+    )
+    return dataclasses.replace(record, coverage=coverage)
+
+
+def _with_leaking_lines(record: Record) -> Record:
+    """A leak in validation, or in some steps only, was among the findings alone."""
+    leaks = [finding for finding in record.findings if finding.kind == "leak"]
+    if record.command != "fit" or not leaks:
+        return record
+    lines = tuple(LineUse(leak.file or "", leak.line or 0, leak.bytes or 0) for leak in leaks)
+    return dataclasses.replace(record, growing_lines=lines)
