@@ -1,27 +1,6 @@
-"""What the guard replaces. Unlike other patches these last for good, and wait for their module's import."""
+"""What the guard replaces. Each is patched with `Point.wrap_on_import`."""
 
-import contextlib
-from collections.abc import Callable
-from typing import Any
-
-from oomdoc.compat.imports import after_import
 from oomdoc.compat.patches import Point
-
-_waiting: dict[str, list[tuple[Point, Callable[..., Any]]]] = {}  # by module, since each finder slows every import
-
-
-def wrap_for_good(point: Point, wrapper: Callable[..., Any]) -> None:
-    """As `Point.wrap`. A name that this platform or this version of a library lacks is passed over."""
-    module = point.owner.partition(":")[0]
-    _waiting.setdefault(module, []).append((point, wrapper))
-    if len(_waiting[module]) == 1:
-        after_import(module, lambda: _wrap_waiting(module))
-
-
-def _wrap_waiting(module: str) -> None:
-    for point, wrapper in _waiting.pop(module):
-        with contextlib.suppress(AttributeError, TypeError):
-            point.wrap(wrapper).pop_all()
 
 
 def _points(owner: str, names: str) -> tuple[Point, ...]:

@@ -49,17 +49,29 @@ class Point:
         return self.set(functools.wraps(original)(wrapped))
 
     def wrap_on_import(self, wrapper: Callable[..., Any]) -> None:
-        """As `wrap`, for good, in a library that the user may import: now or later, and in a version without it."""
+        """As `wrap`, for good, once its module has been imported: now, later or never.
 
-        def wrap() -> None:
-            owner = pkgutil.resolve_name(self.owner)
-            found = inspect.getattr_static(owner, self.name, None)
+        A name that this platform or this version of a library lacks is passed over.
+        """
+        module = self.owner.partition(":")[0]
+        _waiting.setdefault(module, []).append((self, wrapper))
+        if len(_waiting[module]) == 1:
+            after_import(module, functools.partial(_wrap_waiting, module))
+
+
+# By module, since each finder that waits for one slows every import.
+_waiting: dict[str, list[tuple[Point, Callable[..., Any]]]] = {}
+
+
+def _wrap_waiting(module: str) -> None:
+    for point, wrapper in _waiting.pop(module):
+        with contextlib.suppress(AttributeError, TypeError):  # it is missing, or belongs to a built-in type
+            owner = pkgutil.resolve_name(point.owner)
+            found = inspect.getattr_static(owner, point.name, None)
             if isinstance(found, classmethod | staticmethod):
-                setattr(owner, self.name, type(found)(functools.partial(wrapper, found.__func__)))
-            elif found:
-                self.wrap(wrapper)
-
-        after_import(self.owner.partition(":")[0], wrap)
+                setattr(owner, point.name, type(found)(functools.partial(wrapper, found.__func__)))
+            else:
+                point.wrap(wrapper).pop_all()
 
 
 def count() -> int:

@@ -57,7 +57,7 @@ def open_to_downloads(caches: Sequence[str], tell_native_guard: Callable[[bytes 
             tell_native_guard(listed if earlier else None)
 
     for point in guarding.DOWNLOADS:
-        guarding.wrap_for_good(point, download)
+        point.wrap_on_import(download)
 
 
 def is_download(path: str) -> bool:

@@ -65,10 +65,10 @@ class Diversion:
                 self._redirect(Point("os", name), 0, "path", locate)
         for name in ("chmod", "utime", "chown"):
             for point in (Point("os", name), Point("os", f"f{name}")):
-                guarding.wrap_for_good(point, functools.partial(self._change_by_path, name))
+                point.wrap_on_import(functools.partial(self._change_by_path, name))
         if os.name == "nt":  # where these do not call os.stat
             for name in ("exists", "lexists", "isdir", "isfile"):
-                guarding.wrap_for_good(Point("os.path", name), self._ask)
+                Point("os.path", name).wrap_on_import(self._ask)
             self._redirect(Point("shutil", "copy2"), 1, "dst", self._to_copy_to)
         for point in guarding.OPENS:
             self._redirect(point, 0, "file", self._to_open)
@@ -82,10 +82,8 @@ class Diversion:
         self._replace(Point("os", "scandir"), self._scan)
         self._replace(Point("shutil", "rmtree"), self._remove_tree)
         for name in ("rename", "replace"):
-            guarding.wrap_for_good(Point("os", name), self._rename)
-        guarding.wrap_for_good(
-            Point("os", "getcwd"), lambda get: get() if sees_real_files() else overlay.as_seen(get())
-        )
+            Point("os", name).wrap_on_import(self._rename)
+        Point("os", "getcwd").wrap_on_import(lambda get: get() if sees_real_files() else overlay.as_seen(get()))
         self._redirect_libraries()
 
     def _redirect_libraries(self) -> None:
@@ -124,7 +122,7 @@ class Diversion:
                     error.filename = os.fspath(path)
                 raise
 
-        guarding.wrap_for_good(point, redirected)
+        point.wrap_on_import(redirected)
 
     def _replace(self, point: Point, act: Callable[[str, Function], Any]) -> None:
         """`act` gets the path, and a way to make the call on another."""
@@ -136,7 +134,7 @@ class Diversion:
             with real_files():
                 return act(os.fsdecode(path), lambda actual: function(actual, *args[1:], **_without_path(kwargs)))
 
-        guarding.wrap_for_good(point, replaced)
+        point.wrap_on_import(replaced)
 
     def _change_by_path(self, name: str, change: Function, *args: Any, **kwargs: Any) -> Any:
         """A descriptor that was opened for reading is the real file, so the change goes to its path instead."""

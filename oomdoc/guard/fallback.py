@@ -47,8 +47,8 @@ class PythonGuard:
         self._note, self._python_path = note, os.environ.get("PYTHONPATH", "").split(os.pathsep)[0]
         self.overlay = Overlay(shadow, writable)
         Diversion(self.overlay)
-        guarding.wrap_for_good(guarding.POPEN, self._start)
-        guarding.wrap_for_good(guarding.SYSTEM, self._system)
+        guarding.POPEN.wrap_on_import(self._start)
+        guarding.SYSTEM.wrap_on_import(self._system)
         sys.addaudithook(self._audit)
 
     def _start(self, start: Callable[..., None], process: Any, args: Any, *rest: Any, **kwargs: Any) -> None:

@@ -20,10 +20,10 @@ class HubGuard:
         answers = {"create_repo": self._create_repo, **dict.fromkeys(_COMMITS, self._commit)}
         for name, answer in (answers | dict.fromkeys(_OTHER_WRITES, self._skip)).items():
             for owner in (guarding.HUB_API, f"{guarding.HUB_API}:HfApi"):  # the module holds bound methods
-                guarding.wrap_for_good(Point(owner, name), answer)
-        guarding.wrap_for_good(guarding.HUB_CARD_LOAD, self._download_card)
+                Point(owner, name).wrap_on_import(answer)
+        guarding.HUB_CARD_LOAD.wrap_on_import(self._download_card)
         for point in guarding.XET_UPLOADS:
-            guarding.wrap_for_good(point, self._refuse)
+            point.wrap_on_import(self._refuse)
 
     def _skip(self, _: Function, *args: Any, **kwargs: Any) -> None:
         self._note(f"{_repository(args, kwargs)} on the Hub")

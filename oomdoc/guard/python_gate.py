@@ -20,12 +20,12 @@ class PythonGate:
     def __init__(self, rules: Rules, allows_network: bool, note: Callable[[str, str], None]) -> None:
         self._rules, self._note = rules, note
         sys.addaudithook(self._audit)
-        guarding.wrap_for_good(guarding.LOOK_UP_HOST, reads.as_a_read)
-        guarding.wrap_for_good(guarding.CONNECT_OR_ERRNO, _errno_of)
-        guarding.wrap_for_good(guarding.KILL, self._kill)
-        guarding.wrap_for_good(guarding.KILL_GROUP, self._kill_group)
+        guarding.LOOK_UP_HOST.wrap_on_import(reads.as_a_read)
+        guarding.CONNECT_OR_ERRNO.wrap_on_import(_errno_of)
+        guarding.KILL.wrap_on_import(self._kill)
+        guarding.KILL_GROUP.wrap_on_import(self._kill_group)
         for point in () if allows_network else guarding.NATIVE_CLIENTS:
-            guarding.wrap_for_good(point, self._refuser(point.owner.partition(":")[0]))
+            point.wrap_on_import(self._refuser(point.owner.partition(":")[0]))
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event not in ("socket.connect", "socket.sendto", "socket.sendmsg") or args[1] is None:

@@ -17,7 +17,7 @@ _in_http_client = contextvars.ContextVar("in_http_client", default=False)  # whi
 
 def vouch_for_http_clients() -> None:
     for point in guarding.SOCKET_CONNECTS:
-        guarding.wrap_for_good(point, _connect)
+        point.wrap_on_import(_connect)
 
 
 @contextlib.contextmanager

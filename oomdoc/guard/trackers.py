@@ -30,8 +30,8 @@ def variables(scratch: Path) -> dict[str, str]:
 def overrule_script() -> None:
     """A script's own `mode="online"` would win over the variable, and then fail for want of its server."""
     for point in guarding.TRACKER_STARTS:
-        guarding.wrap_for_good(point, _start_disabled)
-    guarding.wrap_for_good(guarding.WANDB_LOGIN, lambda *_, **__: True)
+        point.wrap_on_import(_start_disabled)
+    guarding.WANDB_LOGIN.wrap_on_import(lambda *_, **__: True)
 
 
 def _start_disabled(start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -55,14 +55,14 @@ class HttpGuard:
     def __init__(self, note: Callable[[str], None]) -> None:
         self._note = note
         self._sinks: set[tuple[str, int]] = set()
-        guarding.wrap_for_good(guarding.HTTP_REQUEST, self._put_request)
-        guarding.wrap_for_good(guarding.AIOHTTP_REQUEST, self._aiohttp_request)
+        guarding.HTTP_REQUEST.wrap_on_import(self._put_request)
+        guarding.AIOHTTP_REQUEST.wrap_on_import(self._aiohttp_request)
         for point in guarding.HTTPX_REQUESTS:
-            guarding.wrap_for_good(point, self._httpx_request)
+            point.wrap_on_import(self._httpx_request)
         for point in guarding.HTTPX_ASYNC_REQUESTS:
-            guarding.wrap_for_good(point, self._httpx_async_request)
+            point.wrap_on_import(self._httpx_async_request)
         for point in guarding.SOCKET_SENDS:
-            guarding.wrap_for_good(point, self._send)
+            point.wrap_on_import(self._send)
 
     def _stops(self, method: str, url: str) -> str | None:
         if upload := upload_in(method, url):

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from oomdoc.engines.choose import Choice
-from oomdoc.jobs.command.execution import after_import
+from oomdoc.jobs.command.execution import after_torch_import
 
 CHANNEL_VARIABLE = "OOMDOC_PYTEST_CHANNEL"
 
@@ -39,7 +39,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         order.choice.engine.prepare()
         order.choice.engine.insert(order.choice.card)
 
-    after_import("torch", insert_card)
+    after_torch_import(insert_card)
     early_config.pluginmanager.register(_Server(channel, order, early_config))
 
 

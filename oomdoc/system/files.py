@@ -19,13 +19,9 @@ _MARKS = (
 
 
 def encoding_of(start: bytes) -> str:
-    """The encoding of a text that begins with these bytes."""
+    """The encoding that a text's byte order mark declares, or else UTF-8."""
     for mark, encoding in _MARKS:
         if start.startswith(mark):
-            return encoding
-    sample = start[:4096]
-    for encoding, high_bytes in (("utf-16-le", sample[1::2]), ("utf-16-be", sample[0::2])):
-        if high_bytes.count(0) > 0.6 * len(high_bytes) > 0:
             return encoding
     return "utf-8"
 

@@ -284,7 +284,7 @@ def test_what_is_no_baseline_is_refused(write, content, complaint, update):
     assert path.read_text() == content
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_windows_encodings_load_alike(write, tmp_path, encoding):
     write("modèle à/model.py", "")
     path = tmp_path / "modèle à/base.json"

@@ -32,7 +32,7 @@ NOTEBOOK = {
 SAVED = {
     "bom": LOG.encode("utf-8-sig"),
     "powershell": LOG.replace("\n", "\r\n").encode("utf-16"),
-    "no mark": LOG.encode("utf-16-le"),
+    "after a rotation that left zeros": bytes(5000) + b"\n" + LOG.encode(),
     "notebook": json.dumps(NOTEBOOK).encode(),
 }
 

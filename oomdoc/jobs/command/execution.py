@@ -49,5 +49,5 @@ def run_statements(statements: Iterable[Statement], namespace: dict[str, Any]) -
             exec(statement.compiled(), namespace)
 
 
-def after_import(name: str, action: Callable[[], None]) -> None:
-    imports.after_import(name, action, before=lambda: keep_native_allocator(os.environ))
+def after_torch_import(action: Callable[[], None]) -> None:
+    imports.after_import("torch", action, before=lambda: keep_native_allocator(os.environ))

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from oomdoc.engines.choose import Choice
 from oomdoc.guard import inside as guard
-from oomdoc.jobs.command.execution import after_import, execute
+from oomdoc.jobs.command.execution import after_torch_import, execute
 from oomdoc.system import debug, frames, signals
 from oomdoc.system.files import write_atomically
 from oomdoc.trials.run import lifeline
@@ -57,7 +57,7 @@ class _Script:
 
     def run(self) -> None:
         os.environ.update(self._job.choice.variables)
-        after_import("torch", self._on_torch)
+        after_torch_import(self._on_torch)
         for number in self._signals:
             signal.signal(number, self._on_signal)
         lifeline.hold(self._job.owner_pid, self._job.last_call_path, self._on_last_call)
