@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from oomdoc.jobs.command import magics
 from oomdoc.jobs.command.program import read_program
 from oomdoc.system.errors import UsageError
 
@@ -17,7 +18,7 @@ def notebook(path, *cells, encoding="utf-8"):
 
 
 def result_of(path):
-    names = {}
+    names = {"get_ipython": magics.NotebookShell}
     for statement in read_program(path):
         exec(statement.compiled(), names)
     return names["result"]
@@ -32,9 +33,25 @@ def test_magics_are_left_out_or_followed(tmp_path, monkeypatch, encoding):
         "%%time\nfor _ in range(2):\n    !ls\n    %time result.append(7 % 4)",
         "result.append(9\n%len(result))",
         "%env OOMDOC_SHADE=blue",
+        "result.append?\n??result\nfiles = !ls\nlength = %time len(files)\nresult.append(length)",
     ]
-    assert result_of(notebook(tmp_path / "mon carnet.ipynb", *cells, encoding=encoding)) == ["é", 3, 3, 0]
+    assert result_of(notebook(tmp_path / "mon carnet.ipynb", *cells, encoding=encoding)) == ["é", 3, 3, 0, 0]
     assert os.environ["OOMDOC_SHADE"] == "blue"
+
+
+def test_a_file_that_a_cell_writes_is_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells = ["\n%%writefile 'mes outils.py'\nx = 'é'\n", "%%writefile -a 'mes outils.py'\n!y", "result = 1"]
+    result_of(notebook(tmp_path / "a.ipynb", *cells))
+    assert (tmp_path / "mes outils.py").read_text("utf-8") == "x = 'é'\n!y\n"
+
+
+def test_what_is_left_out_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(magics, "_left_out", {})
+    result_of(notebook(tmp_path / "a.ipynb", "%matplotlib inline\nlen?\nresult = 1"))
+    assert magics.left_out_notes() == []
+    result_of(notebook(tmp_path / "a.ipynb", "!wget x\n%run other.py\nresult = 1", "%%bash\nexit 1"))
+    assert all(name in magics.left_out_notes()[0] for name in ("!wget", "%run", "%%bash"))
 
 
 def test_a_statement_knows_its_cell_and_line(tmp_path):

@@ -11,6 +11,7 @@ from typing import Any
 
 from oomdoc.compat import imports
 from oomdoc.engines.launch import keep_native_allocator
+from oomdoc.jobs.command.magics import NotebookShell
 from oomdoc.jobs.command.program import Statement, is_notebook, read_program
 
 
@@ -36,7 +37,7 @@ def become_main(path: Path) -> dict[str, Any]:
     if is_notebook(path):
         os.chdir(path.parent)  # as Jupyter does
         os.environ.setdefault("MPLBACKEND", "agg")  # a figure must not wait to be closed
-        vars(main).update(display=print)
+        vars(main).update(display=print, get_ipython=NotebookShell)
     else:
         vars(main).update(__file__=str(path), __cached__=None)
     return vars(main)

@@ -5,21 +5,18 @@ import __future__
 import ast
 import json
 import linecache
-import re
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from oomdoc.jobs.command.magics import as_python
 from oomdoc.system.errors import UsageError
 from oomdoc.system.files import decode
 from oomdoc.system.sources import read_source
 from oomdoc.system.units import GIB, format_bytes
 
 MAX_NOTEBOOK_BYTES = GIB  # its outputs may hold pictures
-
-_MAGIC = re.compile(r"^([ \t]*)(?:\w+ *= *)?(%[a-zA-Z]\w*|!|\?)(?:[ \t]*)((?:.*\\\n)*.*)$", re.MULTILINE)
-_WRAPS_PYTHON = ("time", "timeit", "capture", "prun")
 
 
 @dataclass(frozen=True)
@@ -79,31 +76,7 @@ def notebook_cells(path: Path) -> dict[str, str]:
         raise UsageError(f"{path} is not a Jupyter notebook of format 4. Open it and save it again.") from None
     sources = {}
     for number, text in code.items():
-        name, text = f"{path}:cell {number}", text.replace("\r\n", "\n")
+        name, text = f"{path}:cell {number}", as_python(text.replace("\r\n", "\n"))
         linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
-        sources[name] = _without_magics(text)
+        sources[name] = text
     return sources
-
-
-def _without_magics(cell: str) -> str:
-    """Line for line. Shell commands, such as `!pip install`, are left out."""
-    if whole := re.match(r"\s*%%(\w+).*", cell):
-        return _without_magics("\n" * whole[0].count("\n") + cell[whole.end() :]) if whole[1] in _WRAPS_PYTHON else ""
-    try:
-        ast.parse(cell)
-    except SyntaxError:
-        return _MAGIC.sub(_as_python, cell)
-    return cell
-
-
-def _as_python(magic: re.Match[str]) -> str:
-    indent, name, rest = magic[1], magic[2].lstrip("%"), magic[3]
-    if name == "time":
-        return indent + rest
-    statement = "pass"
-    if name == "cd":
-        folder = rest.strip(" '\"")
-        statement = f"__import__('os').chdir({folder!r})"
-    elif name == "env" and (setting := re.fullmatch(r"(\w+)[= ](.*)", rest.strip())):
-        statement = f"__import__('os').environ[{setting[1]!r}] = {setting[2].strip()!r}"
-    return indent + statement + "\n" * rest.count("\n")

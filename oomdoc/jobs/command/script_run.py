@@ -16,6 +16,7 @@ from oomdoc.jobs.command.execution import run_module, run_statements
 from oomdoc.jobs.command.fix_points import FixPoints
 from oomdoc.jobs.command.frameworks import follow_frameworks
 from oomdoc.jobs.command.loaders import CutShort, Loaders
+from oomdoc.jobs.command.magics import left_out_notes
 from oomdoc.jobs.command.main_model import MainModel
 from oomdoc.jobs.command.passes import Passes
 from oomdoc.jobs.command.plan import ScriptOptions, ScriptPlan
@@ -96,6 +97,7 @@ class ScriptRun:
             coverage=coverage_of(self._passes, self._loaders, has_finished, excuse),
             input_bytes=self._main_model.input_bytes,
             lapse=self._lapse(),
+            notes=tuple(left_out_notes()),
         )
 
     def _on_cuda(self) -> None:

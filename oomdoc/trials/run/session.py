@@ -17,6 +17,7 @@ from oomdoc.engines.virtual import ranks
 from oomdoc.findings import wrong_device
 from oomdoc.findings.diagnosis import record_of
 from oomdoc.findings.machine import notes_on
+from oomdoc.jobs.command.magics import left_out_notes
 from oomdoc.record.cards import RealCard
 from oomdoc.record.schema import Record, ranked
 from oomdoc.system import frames
@@ -81,7 +82,7 @@ class Session(StepListener):
         if snapshot_path:
             write_atomically(snapshot_path, pickle.dumps(history.snapshot))
         record = record_of(dataclasses.replace(case, real_card=real))
-        notes = (*self._choice.notes, *record.notes, *_machine_notes(record, real))
+        notes = (*self._choice.notes, *record.notes, *_machine_notes(record, real), *left_out_notes())
         record = dataclasses.replace(record, notes=notes)
         failed_card = re.search(r"GPU (\d+)", str(out_of_memory_in(error) or ""))
         uses = self._other_cards.uses(int(failed_card[1]) if failed_card else None)

@@ -155,10 +155,7 @@ def _nodes_of(filename: str) -> list[ast.AST]:
 
 @functools.lru_cache(maxsize=32)
 def _parsed(source: str) -> list[ast.AST]:
-    without_magics = re.sub(r"(?m)^([ \t]*)[%!][a-zA-Z%].*", r"\1pass", source)
-    for text in (source, without_magics):
-        try:
-            return list(ast.walk(ast.parse(text)))
-        except (SyntaxError, ValueError, RecursionError):
-            continue
-    return []
+    try:
+        return list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError):
+        return []
