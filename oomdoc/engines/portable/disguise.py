@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from oomdoc.compat.tensors import become, can_swap_data, constructors, default_device
-from oomdoc.engines.portable import memory, values
+from oomdoc.engines.portable import memory
 from oomdoc.engines.portable.dispatch import Dispatcher
 from oomdoc.engines.portable.shapes import META
+from oomdoc.engines.value_store import CPU
 from oomdoc.system.errors import models_fault
 
 CUDA = torch.device("cuda", 0)
@@ -59,7 +60,7 @@ def _on_device(kind: str | None, function: Any, args: Any, kwargs: dict[str, Any
         return function(*args, **kwargs)
     if function in _FROM_DATA and not _is_on_card(args[-1] if args else None):  # on meta, the data would be dropped
         requires_grad = kwargs.pop("requires_grad", False)
-        tensor = function(*args, **{**kwargs, "device": values.CPU}).to(META)
+        tensor = function(*args, **{**kwargs, "device": CPU}).to(META)
         return tensor.requires_grad_() if requires_grad else tensor
     return function(*args, **{**kwargs, "device": META})
 
@@ -102,7 +103,7 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
 def _with_host_indices(index: Any) -> Any:
     """torch would make a list into a meta tensor, and lose its values."""
     if isinstance(index, list) and index and all(isinstance(each, int) for each in index):
-        return torch.tensor(index, device=values.CPU)
+        return torch.tensor(index, device=CPU)
     return tuple(map(_with_host_indices, index)) if type(index) is tuple else index
 
 
@@ -112,7 +113,7 @@ def _get_item(tensor: Tensor, index: Any) -> Tensor:
 
 def _set_item(tensor: Tensor, index: Any, value: Any) -> None:
     if tensor.is_meta and isinstance(value, int | float):
-        value = torch.tensor(value, device=values.CPU).to(tensor.dtype)
+        value = torch.tensor(value, device=CPU).to(tensor.dtype)
     tensor[_with_host_indices(index) if tensor.is_meta else index] = value
 
 

@@ -18,7 +18,9 @@ from oomdoc.compat.intercept import tensors_in
 from oomdoc.compat.tensors import base_of
 from oomdoc.engines.operations import OperationCall, dtype_name
 from oomdoc.engines.portable import composites, kernels, memory, shapes, values
+from oomdoc.engines.portable.contents import STORE
 from oomdoc.engines.portable.outputs import MAKERS
+from oomdoc.engines.value_store import CPU
 from oomdoc.system.errors import models_fault
 
 _COMPOSITE = Key.CompositeImplicitAutograd
@@ -68,9 +70,9 @@ class Dispatcher(UncompiledMode):
     def _run(self, card: memory.Memory, operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         name = operation.overloadpacket.__name__
         if name == "copy_" and not args[0].is_meta:
-            return args[0].copy_(values.readable(args[1]))
-        if kwargs.get("device") == values.CPU:
-            return operation(values.readable(args[0]) if name == "_to_copy" else args[0], *args[1:], **kwargs)
+            return args[0].copy_(STORE.readable(args[1]))
+        if kwargs.get("device") == CPU:
+            return operation(STORE.readable(args[0]) if name == "_to_copy" else args[0], *args[1:], **kwargs)
         if name in _NEEDS_ONE_DEVICE and not all(each.is_meta for each in tensors_in(args)):
             raise models_fault(RuntimeError("Expected all tensors to be on the same device, but found cuda:0 and cpu"))
         if name in _INDEXING:

@@ -33,7 +33,7 @@ class Memory:
         self.calls: deque[OperationCall] | None = None
         self.allocator = Allocator(card.usable_bytes, card.total_bytes, self._record)
         self.library_workspaces: dict[object, Span | None] = {}
-        self.guessed_shapes: dict[tuple[str, int], None] = {}  # the lines where a shape depended on made-up values
+        self.guessed_shapes: dict[tuple[str, int], str] = {}  # see `ValueStore.guesses`
         self.notes: dict[str, None] = {}  # for the report
         self.was_used = False
         self._residents: dict[int, Resident] = {}

@@ -10,6 +10,7 @@ import torch
 
 from oomdoc.compat.tensors import storage_id, storage_over
 from oomdoc.engines.policy import Constant, State, Values, make_up, storage_elements
+from oomdoc.engines.value_store import ValueStore
 
 _CPU = torch.device("cpu")
 
@@ -19,10 +20,6 @@ _known: dict[int, State] = {}
 
 def state_of(tensor: torch.Tensor) -> State:
     return _known.get(storage_id(tensor)) if tensor.is_cuda and tensor.numel() else Values.EXACT
-
-
-def is_certain(tensor: torch.Tensor) -> bool:
-    return state_of(tensor) not in (None, Values.GUESSED)
 
 
 def forget(tensor: torch.Tensor) -> None:
@@ -67,8 +64,31 @@ def readable(tensor: torch.Tensor) -> torch.Tensor:
     return on_host
 
 
-def uploaded(values: torch.Tensor, device: torch.device, exact: bool) -> torch.Tensor:
-    tensor = torch.empty_like(values, device=device)
-    alias(tensor).copy_(values)
-    remember(tensor, Values.EXACT if exact else Values.GUESSED)
-    return tensor
+class _DeviceMemory(ValueStore):
+    """The values lie in the device's own memory."""
+
+    def __init__(self) -> None:
+        self._guesses: dict[tuple[str, int], str] = {}
+
+    @property
+    def guesses(self) -> dict[tuple[str, int], str]:
+        return self._guesses
+
+    def state_of(self, tensor: torch.Tensor) -> State:
+        return state_of(tensor)
+
+    def readable(self, tensor: torch.Tensor) -> torch.Tensor:
+        return readable(tensor)
+
+    def writable(self, tensor: torch.Tensor, is_exact: bool) -> torch.Tensor:
+        remember(tensor, Values.EXACT if is_exact else Values.GUESSED)
+        return alias(tensor)
+
+    def forget(self, tensor: torch.Tensor) -> None:
+        forget(tensor)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, beside: torch.Tensor) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=beside.device)
+
+
+STORE = _DeviceMemory()

@@ -12,6 +12,7 @@ from oomdoc.compat import cuda, patches
 from oomdoc.engines import policy, skip_weight_init
 from oomdoc.engines.meter import Meter
 from oomdoc.engines.virtual import extensions, pretrained, ranks, shapes, values
+from oomdoc.engines.virtual.contents import STORE
 from oomdoc.record.cards import UNLIMITED_BYTES, Card
 
 _NO_DRIVER = re.compile(
@@ -58,7 +59,7 @@ class VirtualMeter(Meter):
         return skip_weight_init.making_data()
 
     def notes(self) -> list[str]:
-        notes = [*ranks.notes, *pretrained.notes(), *policy.guessed_shapes_notes(shapes.guessed)]
+        notes = [*ranks.notes, *pretrained.notes(), *policy.guessed_shapes_notes(STORE.guesses)]
         if torch.backends.cudnn.benchmark:
             notes.append("cudnn.benchmark is on: on a real card the first step may briefly take most of what is free.")
         if call := unsupported_call():
@@ -69,7 +70,7 @@ class VirtualMeter(Meter):
         call, message = unsupported_call(), str(error)
         if not call and _NO_DRIVER.search(message):
             call = "code that brings its own CUDA runtime, or calls one that torch does not use"
-        if not call and "INTERNAL ASSERT" in message and shapes.READ_BACK in shapes.guessed.values():
+        if not call and "INTERNAL ASSERT" in message and shapes.READ_BACK in STORE.guesses.values():
             call = "this operation, which reads a result back from its kernel"
         return f"The virtual GPU does not support {call}. Measure this on a real GPU." if call else None
 

@@ -7,7 +7,8 @@ import torch
 from oomdoc.compat.dispatch import OpOverload
 from oomdoc.compat.intercept import Interception, Kernel, aten
 from oomdoc.compat.tensors import sparse_parts
-from oomdoc.engines.virtual import contents, shapes
+from oomdoc.engines.virtual import contents
+from oomdoc.engines.virtual.contents import STORE
 from oomdoc.system.errors import models_fault
 
 # These would come out empty, and so far too small.
@@ -33,9 +34,9 @@ def _refusing(operation: OpOverload, native: Kernel) -> Kernel:
 def _coalesce(tensor: torch.Tensor) -> torch.Tensor:
     indices, values = sparse_parts(tensor)
     count, sparse_shape = indices.shape[1], tensor.shape[: len(indices)]
-    exact = contents.is_certain(indices)
+    exact = STORE.is_certain(indices)
     if not exact:
-        shapes.note_guess("coalesce")
+        STORE.note_guess("coalesce")
     if contents.state_of(indices) is None:  # take them to be all different, which needs the most
         spread = torch.arange(min(count, sparse_shape.numel()), device="cpu")
         distinct = torch.stack(torch.unravel_index(spread, sparse_shape))
@@ -48,7 +49,7 @@ def _coalesce(tensor: torch.Tensor) -> torch.Tensor:
     sorting = [indices.new_empty(count) for _ in range(3)]  # the kernel's keys, their order and their offsets
     summed = values.new_empty(distinct.shape[1], *values.shape[1:])
     result = torch.sparse_coo_tensor(
-        contents.uploaded(distinct, tensor.device, exact),
+        STORE.uploaded(distinct, tensor, exact),
         summed,
         tensor.shape,
         check_invariants=False,

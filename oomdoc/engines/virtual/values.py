@@ -16,7 +16,6 @@ from oomdoc.compat.intercept import Interception, Kernel, aten, cuda_operations,
 from oomdoc.engines import bounds, policy
 from oomdoc.engines.policy import (
     MAX_FRESH_FLOATS,
-    MAX_GUESSED_FLOATS,
     MAX_INTEGERS,
     NEVER_COMPUTED,
     Constant,
@@ -25,8 +24,9 @@ from oomdoc.engines.policy import (
     make_up,
     storage_elements,
 )
+from oomdoc.engines.value_store import CANNOT_COMPUTE
 from oomdoc.engines.virtual import contents, libraries, shapes, sparse
-from oomdoc.engines.virtual.contents import readable, state_of
+from oomdoc.engines.virtual.contents import STORE, readable, state_of
 
 # Not computed either, but they add to a tensor that was just filled, whose values must then be forgotten.
 _ACCUMULATE = ("addmm_", "addbmm_", "baddbmm_", "baddbmm", "max_unpool2d", "max_unpool3d", "unfold_backward")
@@ -59,7 +59,7 @@ def _wrap(operation: OpOverload, native: Kernel) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         with without_overrides():
             if has_bounds:
-                bounds.check(name, args, _certain_values)
+                STORE.check_indices(name, args)
             return handler(operation, native, args, kwargs)
 
     return kernel
@@ -68,13 +68,6 @@ def _wrap(operation: OpOverload, native: Kernel) -> Kernel:
 @functools.cache
 def _on_the_cpu(operation: OpOverload) -> Kernel:
     return taking_numbers(operation, operation)
-
-
-def _certain_values(indices: torch.Tensor) -> torch.Tensor | None:
-    state = state_of(indices)
-    if isinstance(state, Constant):
-        return torch.tensor(state.value, device="cpu")
-    return readable(indices) if state is Values.EXACT else None
 
 
 def _leave(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
@@ -106,7 +99,7 @@ def _compute(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> A
         try:
             _fill_in(operation, args, kwargs, outputs, exact)
             return result
-        except (RuntimeError, IndexError, TypeError):  # no CPU kernel, or made-up values that make no sense to it
+        except CANNOT_COMPUTE:
             pass
     for tensor in outputs:
         contents.forget(tensor)
@@ -126,21 +119,7 @@ def _fill_in(operation: OpOverload, args: Any, kwargs: Any, outputs: list[torch.
             exact &= state not in (None, Values.GUESSED)
             written.discard(id(tensor))
 
-    def on_host(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return contents.alias(value) if id(value) in written else readable(value)
-        if isinstance(value, list | tuple):
-            return [on_host(each) for each in value]
-        return torch.device("cpu") if isinstance(value, torch.device) else value
-
-    options = {name: None if name == "generator" else on_host(value) for name, value in kwargs.items()}
-    computed = _on_the_cpu(operation)(*map(on_host, args), **options)
-    for tensor, values in zip(outputs, tensors_in(computed), strict=True):
-        if not exact and values.is_floating_point():
-            values.nan_to_num_(0.5)
-        if not mutates:
-            contents.alias(tensor).copy_(values)
-        contents.remember(tensor, Values.EXACT if exact else Values.GUESSED)
+    STORE.keep(operation, outputs, STORE.run_on_host(_on_the_cpu(operation), args, kwargs, written), exact)
 
 
 def _fill(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
@@ -178,31 +157,21 @@ def _copy(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
 
 
 def _item(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
-    (tensor,) = args
-    if state_of(tensor) is None and storage_elements(tensor) > MAX_GUESSED_FLOATS:
-        made_up = torch.empty((), dtype=tensor.dtype, device="cpu")
-        make_up(made_up)
-        return made_up.item()
-    return readable(tensor).item()
+    return STORE.item(args[0])
 
 
 def _equal(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
-    """Tensors without values are equal if their shapes are, so that consistency checks pass."""
-    if all(state_of(each) and storage_elements(each) <= MAX_INTEGERS for each in args):
-        return operation(*map(readable, args))
-    return native(*args, **kwargs)
+    return STORE.run_on_host(operation, args, kwargs) if STORE.can_compare(args) else native(*args, **kwargs)
 
 
 def _all_or_any(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
-    """Over a mask too large to compute, checks pass: all is finite, and nothing is NaN."""
-    mask, state = args[0], state_of(args[0])
+    mask, mask_state, name = args[0], state_of(args[0]), operation.overloadpacket.__name__
     result = _compute(operation, native, args, kwargs)
-    if state_of(result) is None and result.numel() <= MAX_INTEGERS:
-        known = bool(state.value) if isinstance(state, Constant) else None
-        contents.alias(result).fill_(operation.overloadpacket is torch.ops.aten.all if known is None else known)
-        contents.remember(result, Values.GUESSED if known is None else Values.EXACT)
-        if known is None and mask.dim() == 4 and mask.shape[1] == 1:  # an attention mask, which may now be dropped
-            shapes.note_guess(operation.overloadpacket.__name__)
+    if state_of(result) is None:
+        STORE.guess_all_or_any(name, mask_state, result)
+        is_attention_mask = mask.dim() == 4 and mask.shape[1] == 1
+        if is_attention_mask and state_of(result) is Values.GUESSED:  # the model may now drop it
+            STORE.note_guess(name)
     return result
 
 
@@ -210,28 +179,16 @@ def _rank(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
     scores = args[0]
     if state_of(scores) is not None or not scores.dim():
         return _compute(operation, native, args, kwargs)
-    result = native(*args, **kwargs)
-    outputs = tensors_in(result)
-    for tensor in outputs:
-        contents.forget(tensor)
-    indices = outputs[-1]
-    if indices.dtype != torch.int64 or indices.numel() > MAX_INTEGERS or not contents.fills_its_storage(indices):
-        return result
-    schema = schema_of(operation).arguments
-    given = {each.name: args[at] if at < len(args) else each.default_value for at, each in enumerate(schema)} | kwargs
-    dimension = given.get("dim", -1)
-    choices = scores.numel() if dimension is None else scores.shape[dimension]
-    picks = contents.alias(indices)
-    keeps_dimension = dimension is not None and picks.dim() == scores.dim()
-    picks = picks.movedim(dimension, -1) if keeps_dimension else picks.unsqueeze(-1)
-    policy.pick_evenly(picks, choices)
-    contents.remember(indices, Values.GUESSED)
+    result = _leave(operation, native, args, kwargs)
+    indices = tensors_in(result)[-1]
+    if indices.dtype == torch.int64 and indices.numel() <= MAX_INTEGERS and contents.fills_its_storage(indices):
+        STORE.guess_ranking(operation, args, kwargs, indices)
     return result
 
 
 def _shape_through_item(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
-    if not contents.is_certain(args[0]) and kwargs.get("output_size") is None:
-        shapes.note_guess(operation.overloadpacket.__name__)
+    if not STORE.is_certain(args[0]) and kwargs.get("output_size") is None:
+        STORE.note_guess(operation.overloadpacket.__name__)
     return _compute(operation, native, args, kwargs)
 
 
