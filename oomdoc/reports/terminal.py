@@ -12,13 +12,14 @@ from oomdoc.system.errors import UsageError
 
 _WIDTH = 80
 _NARROWEST = 20
-_COMMANDS = ("probe", "fit", "run", "explain")  # each has a module of its name here
+_MODULES = {"probe": "examination", "fit": "examination", "run": "run", "explain": "explain"}  # by command
 
 
 def render(record: Record, verbose: bool = False) -> Group:
-    if record.command not in _COMMANDS:
+    if record.command not in _MODULES:
         raise UsageError(f"This oomdoc cannot show a record made by `{record.command}`. Upgrade oomdoc.")
-    return Group(*importlib.import_module(f"oomdoc.reports.{record.command}").report(with_short_paths(record), verbose))
+    module = importlib.import_module(f"oomdoc.reports.{_MODULES[record.command]}")
+    return Group(*module.report(with_short_paths(record), verbose))
 
 
 def console_for(to_stderr: bool) -> Console:

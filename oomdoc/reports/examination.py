@@ -1,15 +1,14 @@
-"""The terminal report of `probe`."""
+"""The terminal report of `probe` and of `fit`."""
 
 import shlex
-import textwrap
 from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
 from rich.text import Text
 
-from oomdoc.record.schema import CATEGORIES, Record, TriedFix
-from oomdoc.reports import breakdown, cards, close_call, left_out, sections, wording
+from oomdoc.record.schema import CATEGORIES, Record
+from oomdoc.reports import breakdown, cards, fit_wording, fixes, left_out, sections, wording
 from oomdoc.reports.paths import within
 from oomdoc.reports.screen import first_that_fits, in_sequence
 from oomdoc.reports.sections import Section, columns, heading, indented, text
@@ -23,39 +22,67 @@ class _Layout(NamedTuple):
     """How many rows each table gets."""
 
     categories: int
-    modules: int
+    places: int  # a model's largest layers, or a script's largest lines
     fixes: int
     is_spaced: bool = False
-    rankings: int = 2
+    rankings: int = 2  # of the model's stages, and of the layers in its largest
+    findings: int = 99
 
 
 _VERBOSE = _Layout(len(CATEGORIES), 15, 99, is_spaced=True)
+_VERBOSE_ROWS = 10  # of the tables that only --verbose has
+# From the fullest to the barest. The first that fits on one screen is shown.
 _LAYOUTS = (
-    _Layout(5, 4, 6, is_spaced=True), _Layout(4, 3, 4, is_spaced=True), _Layout(3, 2, 3, is_spaced=True),
-    _Layout(3, 2, 3), _Layout(3, 1, 3), _Layout(3, 1, 3, rankings=1), _Layout(2, 1, 2, rankings=1),
-    _Layout(2, 0, 2, rankings=1), _Layout(2, 0, 1, rankings=1), _Layout(2, 0, 1, rankings=0),
-)  # fmt: skip
+    _Layout(5, 4, 6, is_spaced=True),
+    _Layout(4, 3, 4, is_spaced=True),
+    _Layout(3, 2, 3, is_spaced=True),
+    _Layout(3, 2, 3),
+    _Layout(3, 1, 3),
+    _Layout(3, 1, 3, rankings=1),
+    _Layout(3, 0, 3, rankings=1, findings=2),
+    _Layout(2, 0, 2, rankings=1, findings=2),
+    _Layout(2, 0, 2, rankings=0, findings=2),
+    _Layout(1, 0, 1, rankings=0, findings=2),
+)
 
 
 def report(record: Record, verbose: bool) -> Section:
-    return first_that_fits(_laid_out(record, each, verbose) for each in ([_VERBOSE] if verbose else _LAYOUTS))
+    layouts = [_VERBOSE] if verbose else _LAYOUTS
+    return first_that_fits(_laid_out(record, layout, verbose) for layout in layouts)
 
 
 def _laid_out(record: Record, layout: _Layout, verbose: bool) -> Section:
-    paragraphs = [
+    findings = record.findings[: layout.findings]
+    answer = [
         sections.headline(record),
         _left_out(record, verbose),
         _cards(record, verbose),
-        chain(_ceilings(record, verbose), breakdown.frontier_table(record)),
-        (part for finding in record.findings for part in sections.finding(finding, brief=not verbose)),
-        chain(sections.categories(record, verbose, layout.categories), _costs(record, verbose)),
-        chain(breakdown.by_stage(record, verbose, layout.rankings), sections.modules(record, layout.modules)),
-        sections.lines(record, 10 * verbose),
-        sections.tensors(record, 10 * verbose),
-        _fixes(record, layout.fixes, verbose),
-        chain(sections.notes(record), _guesses(record, verbose)),
+        chain(_ceilings(record, verbose), breakdown.frontier_table(record), _coverage(record)),
+        (part for finding in findings for part in sections.finding(finding, brief=not verbose)),
     ]
-    return in_sequence(paragraphs, layout.is_spaced)
+    where = _where_it_goes(record, layout, verbose)
+    help_ = [fixes.section(record, layout.fixes, verbose)]
+    # Someone with a script wants it to run. Someone with a model first wants to see what in it is large.
+    body = [*help_, *where] if record.command == "fit" else [*where, *help_]
+    return in_sequence([*answer, *body, chain(sections.notes(record), _guesses(record, verbose))], layout.is_spaced)
+
+
+def _where_it_goes(record: Record, layout: _Layout, verbose: bool) -> list[Section]:
+    goes_by_line = record.command == "fit" and not verbose
+    module_rows = 0 if goes_by_line else layout.places
+    line_rows = layout.places if goes_by_line and len(record.lines) > 1 else 0
+    return [
+        chain(sections.categories(record, verbose, layout.categories), _costs(record, verbose)),
+        chain(breakdown.by_stage(record, verbose, layout.rankings), sections.modules(record, module_rows)),
+        sections.lines(record, _VERBOSE_ROWS if verbose else line_rows),
+        sections.tensors(record, _VERBOSE_ROWS if verbose else 0),
+        sections.holders(record, _VERBOSE_ROWS if verbose else 0),
+    ]
+
+
+def _coverage(record: Record) -> Section:
+    for index, sentence in enumerate(fit_wording.coverage(record)):
+        yield indented(text(sentence, "yellow" if index else "dim"))  # the second says what was not tried
 
 
 def _left_out(record: Record, verbose: bool) -> Section:
@@ -90,15 +117,9 @@ def _cards(record: Record, verbose: bool) -> Section:
     table = [[Text(each, style="dim") for each in ("card", "has", "needs", "", "batch", fix_title)]]
     for row in rows:
         fix = shlex.join(row.flags) if verbose and row.flags else row.fix
-        mark = mark_of(row.fits, row.close_call, left_out.fit_mark(record))
+        mark = fixes.mark_of(row.fits, row.close_call, left_out.fit_mark(record))
         table.append([heading(row.name), text(row.memory), text(row.takes), mark, text(row.batch), text(fix)])
     yield columns("lrrlrw", table)
-
-
-def mark_of(fits: bool, is_close: bool, fit_mark: str = "✓") -> Text:
-    if not fits:
-        return Text("✗", style="red")
-    return Text("!", style="yellow") if is_close else Text(fit_mark, style="green")
 
 
 def _costs(record: Record, verbose: bool) -> Section:
@@ -114,43 +135,6 @@ def _costs(record: Record, verbose: bool) -> Section:
                 f"expect {format_range(least, most)} in nvidia-smi."
             )
         )
-
-
-def _fixes(record: Record, count: int, verbose: bool) -> Section:
-    fixes = record.fixes
-    if fixes:
-        shown = fixes[:count]
-        yield heading(wording.fixes_title(record))
-        header = [Text(each, style="dim") for each in ("", "needs", "", "batch", "price")]
-        yield columns("wrlrw", [header, *(_fix_row(fix, left_out.fit_mark(record)) for fix in shown)])
-        if verbose:
-            for fix in fixes:
-                yield from recipe(fix)
-        else:
-            yield from _recommendation(fixes[0], more=len(fixes) - len(shown))
-    if last_resort := wording.no_fix(record):
-        yield text(last_resort, "bold")
-
-
-def _fix_row(fix: TriedFix, fit_mark: str) -> list[Text]:
-    ceiling = "–" if fix.batch_ceiling is None else str(fix.batch_ceiling)
-    title = text(fix.title or fix.name, "bold" if fix.recommended else "")
-    mark = mark_of(fix.fits, fix.close_call, fit_mark)
-    return [title, text(format_bytes(fix.device_bytes)), mark, text(ceiling), text(close_call.price_of(fix), "dim")]
-
-
-def _recommendation(fix: TriedFix, more: int) -> Section:
-    others = f", and {more} more" if more else ""
-    confirmation = wording.CONFIRMATIONS[fix.confirmed]
-    yield indented(
-        text(f"The first is {shlex.join(fix.flags)}.{confirmation} Code to paste{others}: --verbose", "cyan")
-    )
-
-
-def recipe(fix: TriedFix) -> Section:
-    yield Text()
-    yield Text.assemble(heading(fix.title or fix.name), "  ", text(shlex.join(fix.flags or fix.arguments), "cyan"))
-    yield Text(textwrap.indent(wording.printable(fix.code), "    "), no_wrap=True, overflow="ignore")  # to be pasted
 
 
 def _guesses(record: Record, verbose: bool) -> Section:
