@@ -124,7 +124,7 @@ class ValueStore(abc.ABC):
             self.writable(result, is_exact=isinstance(mask_state, Constant)).fill_(answer)
 
     def guess_ranking(self, operation: OpOverload, args: Any, kwargs: dict[str, Any], indices: torch.Tensor) -> None:
-        """For `topk`, `sort` and the like of unknown scores: even picks, so every expert gets its share of the tokens."""
+        """For `topk`, `sort` and the like of unknown scores: even picks, so that every expert gets its share."""
         scores, parameters = args[0], schema_of(operation).arguments
         given = {parameter.name: parameter.default_value for parameter in parameters}
         given |= dict(zip(given, args, strict=False)) | kwargs

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 from rich.console import Group
 
-from oomdoc.integrations.pytest_plugin import MARKER
+from oomdoc.integrations.pytest_marker import MARKER
 from oomdoc.record.schema import Record
 from oomdoc.reports import sections, terminal, wording
 from oomdoc.system.errors import UsageError

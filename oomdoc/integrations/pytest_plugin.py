@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import pytest
 
-MARKER = "limit_gpu_memory"
-CHILD_PLUGIN = "oomdoc.integrations.pytest_child"
+from oomdoc.integrations.pytest_marker import CHILD_PLUGIN, MARKER, marked
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -36,10 +35,6 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         from oomdoc.integrations.pytest_limits import Limits
 
         session.config.pluginmanager.register(Limits())
-
-
-def marked(session: pytest.Session) -> list[pytest.Item]:
-    return [item for item in session.items if item.get_closest_marker(MARKER)]
 
 
 def _is_sent_elsewhere(config: pytest.Config) -> bool:

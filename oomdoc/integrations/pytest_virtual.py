@@ -15,7 +15,7 @@ import pytest
 from oomdoc.engines.choose import VIRTUAL, Choice, choose
 from oomdoc.engines.launch import Launch
 from oomdoc.integrations.pytest_child import CHANNEL_VARIABLE, Order
-from oomdoc.integrations.pytest_plugin import CHILD_PLUGIN, MARKER, marked
+from oomdoc.integrations.pytest_marker import CHILD_PLUGIN, MARKER, marked
 from oomdoc.record.options import Options
 from oomdoc.system.errors import OomdocError
 from oomdoc.system.processes import kill_tree

@@ -258,6 +258,7 @@ class TriedFix:
     engine: str | None = None  # where it was tried
     confirmed: bool | None = None  # whether it then fitted on the real card; None if it was not run there
     arguments: tuple[str, ...] = ()  # the script's own that apply it, to append to its command
+    own_settings: bool = False  # it only changes settings that the script has: each line of `code` sets one
     close_call: bool = False  # it fits, but too narrowly to promise
 
 

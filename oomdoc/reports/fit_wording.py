@@ -7,7 +7,7 @@ from oomdoc.reports import close_call
 from oomdoc.system.units import format_bytes
 
 
-def outcome(record: Record, need: str) -> str:
+def outcome(record: Record, need: str, is_too_large_to_index: bool) -> str:
     """`need` is as `probe` would say it."""
     assert record.workload and record.peak
     job = record.workload
@@ -15,7 +15,7 @@ def outcome(record: Record, need: str) -> str:
     at = f" at {setting(job.batch_knob, job.batch)}" if job.batch_knob else ""
     if record.fits:
         return f"{name} {close_call.fits(record)}{at}: it takes {format_bytes(record.peak.device_bytes)}."
-    if not need.startswith("needs"):
+    if is_too_large_to_index:
         return f"{name}{at} {need}."
     where = ", in validation" if record.coverage and record.coverage.in_validation else ""
     return f"{name} runs out{at}{where}: it {need}."

@@ -57,18 +57,13 @@ def _how_to_apply(record: Record, hidden_count: int, verbose: bool) -> Section:
         yield indented(text(f"The first is {flags}.{confirmation} Code to paste{others}: --verbose", "cyan"))
     elif record.fits:
         yield indented(text("How to apply each: --verbose", "cyan"))
-    elif first.arguments or _is_only_settings(first):
+    elif first.arguments or first.own_settings:
         yield indented(text(f"For the first, {'add to your command' if first.arguments else 'set'}:", "cyan"))
         for line in [shlex.join(first.arguments)] if first.arguments else first.code.splitlines():
             yield indented(text(line.removeprefix("# with "), "bold cyan"), 4)
         yield indented(text(f"{confirmation} The others{others}: --verbose".lstrip(), "dim"))
     else:
         yield indented(text(f"{confirmation} Code to paste, and where{others}: --verbose".lstrip(), "cyan"))
-
-
-def _is_only_settings(fix: TriedFix) -> bool:
-    """Whether each line of its code sets one value, and says where in a comment."""
-    return all("  # " in line or line.startswith("# with ") for line in fix.code.splitlines())
 
 
 def _recipe(fix: TriedFix) -> Section:

@@ -76,7 +76,7 @@ def _outcome(record: Record) -> str:
     if record.command == "probe" and record.peak and record.device and record.workload:
         return f"{_job(record)} {_need(record)}. {_card(record)}."
     if record.command == "fit" and record.peak and record.device and record.workload:
-        return f"{fit_wording.outcome(record, _need(record))} {_card(record)}."
+        return f"{fit_wording.outcome(record, _need(record), _is_too_large_to_index(record))} {_card(record)}."
     if record.command == "run" and record.run:
         return _run_verdict(record)
     if record.findings:
@@ -264,6 +264,10 @@ def _at_size(size: tuple[int, ...] | None) -> str:
     return "" if not size else f" at length {size[0]}" if len(size) == 1 else f" at {format_shape(size)}"
 
 
+def _is_too_large_to_index(record: Record) -> bool:
+    return any(finding.kind == "index_limit" and not finding.caution for finding in record.findings[:1])
+
+
 def _need(record: Record) -> str:
     assert record.peak
     peak = record.peak
@@ -271,7 +275,7 @@ def _need(record: Record) -> str:
         return f"takes at least {format_bytes(peak.device_bytes)}"
     if record.fits:
         return f"{close_call.fits(record)}: it takes {format_bytes(peak.device_bytes)}"
-    if record.findings and record.findings[0].kind == "index_limit" and not record.findings[0].caution:
+    if _is_too_large_to_index(record):
         return "is more than a CUDA kernel can index"
     if peak.at_failure:
         requested_bytes = (record.failure and record.failure.requested_bytes) or 0

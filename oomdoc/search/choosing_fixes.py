@@ -92,6 +92,7 @@ def combined(combination: Combination) -> Edit:
         else (),
         price="; ".join(each.price for technique, each in combination.items() if technique.saves != Saves.CACHE),
         code=joined(each.code for each in edits),
+        is_own_switch=all(edit.is_own_switch for edit in edits),
     )
 
 
@@ -202,6 +203,7 @@ class FixChooser:
             name=edit.name,
             flags=() if self._context.plan.script else edit.flags,
             arguments=edit.arguments,
+            own_settings=edit.is_own_switch,
             device_bytes=taken_bytes(runner, options),
             batch_ceiling=ceiling,
             title=edit.title,

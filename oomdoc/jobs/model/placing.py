@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 from oomdoc.engines.meter import Meter
-from oomdoc.jobs.job import FixEffect
 from oomdoc.jobs.model.inputs.batches import call_model, make_batch, moved
 from oomdoc.jobs.model.inputs.graph_batches import as_taken
 from oomdoc.jobs.model.libraries import lightning
@@ -18,6 +17,14 @@ from oomdoc.jobs.model.moving import ids_of, move
 from oomdoc.jobs.plan import Plan, Size
 from oomdoc.record.options import Options
 from oomdoc.watcher.attribution.recorder import Recorder
+
+
+class PlacingEffect(Protocol):
+    """The part of a fix that changes a model, before and after its move to the device, or its optimizer."""
+
+    def before_placing(self, setup: "Setup") -> None: ...
+    def after_placing(self, setup: "Setup") -> None: ...
+    def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None: ...
 
 
 class WholeStep(nn.Module):
@@ -42,7 +49,7 @@ class Setup:
         plan: Plan,
         meter: Meter,
         recorder: Recorder | None = None,
-        effects: Sequence[FixEffect] = (),
+        effects: Sequence[PlacingEffect] = (),
     ) -> None:
         self.target, self.model, self.options, self.plan = target, model, options, plan
         self.meter, self.recorder, self.effects = meter, recorder, effects

@@ -1,85 +1,22 @@
-"""Attention that builds the whole matrix of scores, and what kept it from a fused kernel."""
+"""How much memory goes to attention that builds its whole matrix of scores."""
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
 
-import torch
-
-from oomdoc.compat.dispatch import math_attention, remove_kernels, run_composite, set_kernel
-from oomdoc.engines.operations import dtype_name
 from oomdoc.system import frames
-from oomdoc.system.frames import Frame, Place, location
+from oomdoc.system.frames import Frame, location
 from oomdoc.system.units import Shape
 from oomdoc.trace.ledger import Block, rounded
+from oomdoc.watcher.attribution.attention_log import MIN_SCORES, Scores
+from oomdoc.watcher.attribution.history import History
 from oomdoc.watcher.evidence import AttentionUse, Request
 
-if TYPE_CHECKING:
-    from oomdoc.watcher.attribution.history import History
-
-_MIN_SCORES = 2**22
-_MAX_NOTED = 256
 _FAST_PATHS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
 _NAMED_ATTENTION = re.compile(r"attention|attn", re.IGNORECASE)
 
 
-class Scores(NamedTuple):
-    shape: Shape
-    place: Place
-    obstacles: tuple[tuple[str, str], ...]
-
-
-class FallbackLog:
-    """Sits on the kernel that `scaled_dot_product_attention` falls back to, so the fused ones pay nothing."""
-
-    def __init__(self) -> None:
-        self.seen: dict[Shape, Scores] = {}
-        self._library = torch.library.Library("aten", "FRAGMENT")
-        for key in ("AutogradCUDA", "CUDA"):
-            set_kernel(self._library, math_attention, key, self._kernel, takes_keys=False)
-
-    def stop(self) -> None:
-        remove_kernels(self._library)
-
-    def _kernel(self, query: Any, key: Any, value: Any, mask: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if type(query) is torch.Tensor and not query.is_nested:
-            shape = (*query.shape[:-1], key.shape[-2])
-            if math.prod(shape) >= _MIN_SCORES and shape not in self.seen:
-                if len(self.seen) == _MAX_NOTED:
-                    del self.seen[min(self.seen, key=math.prod)]
-                place = frames.users_place() or Place()
-                obstacles = tuple(_obstacles(query, key, value, mask)) or tuple(_older_obstacles(query, key))
-                self.seen[shape] = Scores(shape, place, obstacles)
-        return run_composite(math_attention, query, key, value, mask, *args, **kwargs)
-
-
-def _obstacles(query: Any, key: Any, value: Any, mask: Any) -> Iterator[tuple[str, str]]:
-    """Those that stop the memory-efficient kernel, which takes the most, in every torch."""
-    if not torch.backends.cuda.mem_efficient_sdp_enabled():
-        yield "disabled", ""
-    if query.dim() > 4:
-        yield "dimensions", str(query.dim())
-    is_old_card = torch.cuda.get_device_capability(query.device) < (8, 0)
-    if query.dtype == torch.float64 or (query.dtype == torch.bfloat16 and is_old_card):
-        yield "dtype", dtype_name(query.dtype)
-    if any(each is not None and each.stride(-1) != 1 for each in (query, key, value, mask)):
-        yield "strides", ""
-    if sides := [side for side in (query.shape[-1], value.shape[-1]) if side * query.element_size() % 16]:
-        yield "head_size", str(sides[0])
-
-
-def _older_obstacles(query: Any, key: Any) -> Iterator[tuple[str, str]]:
-    """Those that some versions of torch overcome, so they are blamed only where nothing else is."""
-    if query.dim() != 4:
-        yield "dimensions", str(query.dim())
-    elif query.shape[0] != key.shape[0]:
-        yield "batches", f"{query.shape[0]} and {key.shape[0]}"
-    elif query.shape[1] != key.shape[1]:
-        yield "grouped_heads", ""
-
-
-def attention_use(history: "History", blocks: Sequence[Block], request: Request | None) -> AttentionUse | None:
+def attention_use(history: History, blocks: Sequence[Block], request: Request | None) -> AttentionUse | None:
     """`blocks` are the live results of this step."""
     tensors = [(rounded(block.requested_bytes), history.identity(block).shape) for block in blocks]
     tensors += [(rounded(request.bytes), request.shape)] if request else []
@@ -93,7 +30,7 @@ def attention_use(history: "History", blocks: Sequence[Block], request: Request 
     return max(uses, key=lambda use: use.bytes, default=None)
 
 
-def _written_out(history: "History", request: Request | None) -> list[Scores]:
+def _written_out(history: History, request: Request | None) -> list[Scores]:
     """A product of thin matrices counts where a softmax of it follows, or where its code calls itself attention."""
     softmaxed = {shape[-2:] for call in history.calls if "softmax" in call.name for shape in call.input_shapes[:1]}
     products: dict[Shape, tuple[Shape, Sequence[Frame]]] = {}
@@ -109,7 +46,7 @@ def _written_out(history: "History", request: Request | None) -> list[Scores]:
     if request and request.shape and is_square and request.operation in _FAST_PATHS:
         found.append(Scores(request.shape, request.place, (("fast_path", ""),)))
     for shape, (right, stack) in products.items():
-        is_thin = len(right) > 1 and min(shape[-2:]) >= 2 * right[-2] and math.prod(shape) >= _MIN_SCORES
+        is_thin = len(right) > 1 and min(shape[-2:]) >= 2 * right[-2] and math.prod(shape) >= MIN_SCORES
         if not is_thin or shape[-2:] in noted:
             continue
         names = [*(frame["name"] for frame in stack[:12]), *history.module_types_in(stack)[:1]]

@@ -11,7 +11,7 @@ from torch import nn
 from oomdoc.compat.modules import COMPILED_PREFIX, has_children
 from oomdoc.compat.tensors import tree_leaves
 from oomdoc.engines.meter import Meter
-from oomdoc.watcher.attribution.attention import FallbackLog
+from oomdoc.watcher.attribution.attention_log import FallbackLog
 from oomdoc.watcher.attribution.host import host_bytes
 from oomdoc.watcher.attribution.markers import ModuleMarkers
 from oomdoc.watcher.attribution.precedents import Precedents
