@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.speed import LLAMA_8B
+from benchmarks.speed.inputs import LLAMA_8B
 from oomdoc.system.units import format_bytes
 
 LLAMA_70B = LLAMA_8B | {
