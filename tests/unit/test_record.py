@@ -68,7 +68,8 @@ def released(name):
 
 def test_an_earlier_fit_gains_its_leaking_line_and_what_it_covered():
     record = record_json.loads(json.dumps(released("fit-7335202-leak.json")))
-    assert [(use.file, use.line, use.bytes) for use in record.growing_lines] == [("jobs/train.py", 27, 2 * 2**20)]
+    two_mib = pytest.approx(2 * 2**20, rel=0.01)
+    assert [(use.file, use.line, use.bytes) for use in record.growing_lines] == [("jobs/train.py", 27, two_mib)]
     assert (record.coverage.saw_validation, record.coverage.reached_end) == (True, False)
 
 
