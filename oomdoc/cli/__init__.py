@@ -2,7 +2,7 @@
 
 import sys
 
-_INTERRUPTED = 130
+_INTERRUPTED = 130  # the exit status that a shell gives for SIGINT
 
 
 def main() -> None:

@@ -1,3 +1,5 @@
+"""`oomdoc check`: measure each baseline's job again, and compare."""
+
 import os
 import sys
 from pathlib import Path

@@ -12,7 +12,7 @@ from oomdoc.system.errors import InternalError, OomdocError, UsageError
 from oomdoc.system.signals import stop_signals
 from oomdoc.system.version import __version__
 
-_BROKEN_PIPE = 141
+_BROKEN_PIPE = 141  # the exit status that a shell gives for SIGPIPE
 
 app = typer.Typer(
     add_completion=False,
@@ -72,8 +72,8 @@ def main() -> None:
 
 
 def _refuse_file_as_command(words: list[str]) -> None:
-    """As in `oomdoc train.py`."""
-    commands = [each.callback.__name__ for each in app.registered_commands if each.callback]
+    """Name the right command when a file stands in its place, as in `oomdoc train.py`."""
+    commands = [command.callback.__name__ for command in app.registered_commands if command.callback]
     for word in words:
         if word not in commands:
             refuse_wrong_file("", word)

@@ -1,3 +1,5 @@
+"""`oomdoc fit`: find a script's largest batch, and try fixes on it."""
+
 import dataclasses
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""`oomdoc gpus`: print the catalogue of cards."""
+
 from oomdoc.system.units import format_bytes
 
 

@@ -23,7 +23,11 @@ Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show everything,
 
 @dataclass(frozen=True)
 class Output:
-    """`inputs` are the words of the command that may name a file it reads. Those are never replaced."""
+    """Checks a command's output paths, and later writes its record to them.
+
+    A command makes one before it measures, so that a bad path is refused at once, and calls `deliver` at the end.
+    `inputs` are the words of the command that may name a file it reads. Those are never replaced.
+    """
 
     json_path: Path | None = None
     html_path: Path | None = None
@@ -39,8 +43,9 @@ class Output:
             if str(path) == "-":
                 raise UsageError(f"{format.flag} needs a file name, such as {format.flag} report{format.suffixes[0]}.")
             self.check(path, format)
-            if (flag := flags_by_file.setdefault(path.resolve(), format.flag)) != format.flag and not is_stream(path):
-                raise UsageError(f"{flag} and {format.flag} both name {path}. Give each a file of its own.")
+            first_flag = flags_by_file.setdefault(path.resolve(), format.flag)
+            if first_flag != format.flag and not is_stream(path):
+                raise UsageError(f"{first_flag} and {format.flag} both name {path}. Give each a file of its own.")
 
     @property
     def json_to_stdout(self) -> bool:
@@ -74,7 +79,7 @@ class Output:
 
     @staticmethod
     def save_json(record: Record, path: Path) -> None:
-        """Its paths become relative to the file, so that a baseline travels with its code."""
+        """Write the record with its paths relative to the file, so that a baseline travels with its code."""
         from oomdoc.record import record_json
 
         check_output(path, JSON)  # again, since a script on a real card may have written there meanwhile

@@ -10,7 +10,8 @@ from oomdoc.system.errors import UsageError
 from oomdoc.system.files import check_writable, decode
 from oomdoc.system.units import MIB
 
-_SAMPLE_BYTES = MIB
+_SAMPLE_BYTES = MIB  # read to tell whether oomdoc wrote a file. A judgement: far more than its opening marks need
+_NAMES_TO_TRY = 1000  # for a free name to suggest. It is only a bound
 _KINDS = {
     "a source file": (".py", ".pyw", ".pyx", ".ipynb", ".sh", ".c", ".cpp", ".cu", ".h"),
     "a log": (".log", ".out", ".err"),
@@ -53,7 +54,7 @@ def check_output(path: Path, format: Format, inputs: Iterable[str | Path] = ()) 
     check_writable(path)
     if not path.is_file():
         return
-    if any(_is_same_file(path, each) for each in inputs):
+    if any(_is_same_file(path, given) for given in inputs):
         kind = "an input of this command"
     elif _is_replaceable(path, format):
         return
@@ -86,5 +87,5 @@ def _is_same_file(path: Path, other: str | Path) -> bool:
 
 
 def _free_name(format: Format) -> str:
-    names = (f"report{number or ''}{format.suffixes[0]}" for number in range(1000))
+    names = (f"report{number or ''}{format.suffixes[0]}" for number in range(_NAMES_TO_TRY))
     return next((name for name in names if not os.path.lexists(name)), "FILE")

@@ -1,3 +1,5 @@
+"""`oomdoc probe`: measure a model that has no training script."""
+
 import dataclasses
 from typing import Annotated
 

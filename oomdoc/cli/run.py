@@ -1,3 +1,5 @@
+"""`oomdoc run`: watch one whole run of a script."""
+
 import dataclasses
 from pathlib import Path
 from typing import Annotated
@@ -54,7 +56,8 @@ def run(
     check_options(options)
     choice = choose(options)
     if choice.card:
-        card, notes = with_nccl(choice.card, options), (*choice.notes, *nccl_notes(options))
+        card = with_nccl(choice.card, options)
+        notes = (*choice.notes, *nccl_notes(options))
         choice = dataclasses.replace(choice, card=card, notes=notes)
     request = Request(
         command=tuple(command),
@@ -85,7 +88,8 @@ def run(
         ranks.report_once(record, output.deliver)
     else:
         record = run_script(request, choice)
-        if not record.peak and (hint := hint_for_model(command[0])):
+        hint = None if record.peak else hint_for_model(command[0])
+        if hint:
             record = dataclasses.replace(record, notes=(*record.notes, hint))
         output.deliver(record)
     raise typer.Exit(_exit_code(record, strict))
@@ -97,4 +101,7 @@ def _for_rank(path: Path, rank: int) -> Path:
 
 def _exit_code(record: Record, strict: bool) -> int:
     assert record.run
-    return record.run.exit_code or int(strict and any(not finding.caution for finding in record.findings))
+    if record.run.exit_code:
+        return record.run.exit_code
+    has_fault = any(not finding.caution for finding in record.findings)
+    return 1 if strict and has_fault else 0

@@ -11,7 +11,10 @@ _PLAIN = dict(zip("✓✗×·–•…→❱│┃‘’“”▁▂▃▄▅▆
 
 
 class Stream:
-    """A failed write is noted and dropped, so that the command still finishes and writes its files."""
+    """Wraps standard output or error, and drops a failed write so that the command still writes its files.
+
+    `make_forgiving` installs both as oomdoc starts. `commands.main` reads standard output's `error` at the end.
+    """
 
     def __init__(self, stream: TextIO | None) -> None:
         self._stream = stream or open(os.devnull, "w")  # noqa: SIM115
@@ -46,4 +49,5 @@ def make_forgiving() -> Stream:
 
 def _plainly(error: UnicodeError) -> tuple[str, int]:
     assert isinstance(error, UnicodeEncodeError)
-    return "".join(_PLAIN.get(character, "?") for character in error.object[error.start : error.end]), error.end
+    unencodable = error.object[error.start : error.end]
+    return "".join(_PLAIN.get(character, "?") for character in unencodable), error.end

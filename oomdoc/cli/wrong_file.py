@@ -1,4 +1,4 @@
-"""A command that is given another command's kind of file names that command."""
+"""When a command is given a file that another command takes, tell the user which one to run."""
 
 import ast
 import contextlib
@@ -13,7 +13,7 @@ from oomdoc.system.errors import UsageError
 from oomdoc.system.files import decode
 from oomdoc.system.units import MIB
 
-_HEAD_BYTES = MIB
+_HEAD_BYTES = MIB  # read to tell a file's kind. A judgement: all of a script, and little of a huge log
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".onnx", ".gguf", ".h5")
 _LOG_SUFFIXES = (".log", ".txt", ".out", ".err")
 _DEFINES_MODEL = re.compile(r"^\s*class \w+\(.*(Module|Model|Sequential)|\bnn\.[A-Z]|^def build_model\(", re.MULTILINE)
@@ -56,6 +56,7 @@ def refuse_wrong_file(command: str, given: str) -> None:
 
 
 def redirection(command: str, given: str) -> str | None:
+    """A message that names the right command for this file, or None if `command` may take it."""
     kind = kind_of(given)
     if not kind or command in kind.commands:
         return None
@@ -70,7 +71,10 @@ def redirection(command: str, given: str) -> str | None:
 
 @contextlib.contextmanager
 def reading_for_explain(given: str) -> Iterator[None]:
-    """`explain` reads nearly anything, so only source is refused unread: it may quote the error that it catches."""
+    """Turn a failure to read a file into advice on the right command.
+
+    `explain` reads nearly anything, so only source is refused unread: it may quote the error that it catches.
+    """
     kind = kind_of(given)
     if kind in (SCRIPT, MODEL_FILE):
         refuse_wrong_file("explain", given)
@@ -84,14 +88,17 @@ def reading_for_explain(given: str) -> Iterator[None]:
 
 
 def hint_for_model(given: str) -> str | None:
-    """For a script that could not be measured. It may only look like a model, so it was run all the same."""
+    """Suggest `probe` after a script could not be measured, if it looks like a bare model.
+
+    Looks may mislead, which is why the script was run all the same.
+    """
     if kind_of(given) is not MODEL_FILE:
         return None
     return f"It seems to hold {MODEL_FILE.what}. {MODEL_FILE.advice_for(given)}"
 
 
 def kind_of(given: str) -> Kind | None:
-    """None where it cannot be told. Only a plain file is read, since a pipe would lose what was read."""
+    """Tell what kind of thing an argument names, if possible. A pipe is not read, as it would lose what was read."""
     path = Path(given)
     try:
         if path.is_dir():
@@ -107,7 +114,8 @@ def kind_of(given: str) -> Kind | None:
 
 
 def _kind_of_file(path: Path, start: bytes) -> Kind | None:
-    suffix, text = path.suffix.lower(), decode(start)
+    suffix = path.suffix.lower()
+    text = decode(start)
     if start.startswith((b"\x80", b"PK")) and b"segments" in start and b"total_size" in start:
         return SNAPSHOT
     if suffix in _WEIGHT_SUFFIXES:

@@ -14,9 +14,10 @@ _thread = threading.local()
 
 
 def download_caches(cleanup: contextlib.ExitStack) -> Iterator[str]:
-    """Those of the installed libraries. Each is made if need be, since Landlock can only open a folder that exists.
+    """Yield the download caches of the installed libraries.
 
-    `cleanup` removes what was made among the user's own folders, unless a download has arrived there.
+    Each is made if need be, since Landlock can only open a folder that exists. `cleanup` removes what was made among
+    the user's own folders, unless a download has arrived there.
     """
     cache = _named("XDG_CACHE_HOME") or Path(os.path.expanduser("~/.cache"))
     hugging_face = _named("HF_HOME") or cache / "huggingface"
@@ -30,7 +31,7 @@ def download_caches(cleanup: contextlib.ExitStack) -> Iterator[str]:
     for library, folder in folders.items():
         folder = Path(os.path.realpath(folder))
         if importlib.util.find_spec(library) and not Path.cwd().is_relative_to(folder):
-            for missing in (each for each in (*reversed(folder.parents), folder) if not os.path.exists(each)):
+            for missing in (path for path in (*reversed(folder.parents), folder) if not os.path.exists(path)):
                 if not missing.is_relative_to(os.path.realpath(cache)):  # other runs may be about to use that one
                     cleanup.callback(_remove_if_empty, missing)
             with contextlib.suppress(OSError):

@@ -40,10 +40,10 @@ def confine(gate_path: str, writable_folders: Iterable[str], has_native_guard: b
 
 
 def _give_up_privileges() -> None:
-    """`sudo` stops working too."""
+    """Drop most capabilities, and forbid gaining any, so that `sudo` stops working too."""
     libc = ctypes.CDLL(None)
     libc.prctl(_SET_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITIES_VERSION, 0))
     sets = (ctypes.c_uint32 * 6)()  # effective, permitted and inheritable; then the same for bits 32 and up
     if libc.capget(header, sets) == 0:
-        libc.capset(header, (ctypes.c_uint32 * 6)(*(each & _KEPT_CAPABILITIES for each in sets[:3])))
+        libc.capset(header, (ctypes.c_uint32 * 6)(*(bits & _KEPT_CAPABILITIES for bits in sets[:3])))

@@ -23,7 +23,7 @@ _thread = threading.local()
 
 @contextlib.contextmanager
 def real_files() -> Iterator[None]:
-    """In this thread, the functions do what they always did."""
+    """Switch the diversion off in this thread, for the length of the block."""
     previous, _thread.is_real = sees_real_files(), True
     try:
         yield
@@ -51,6 +51,12 @@ def path_of_reader(descriptor: int) -> str | None:
 
 
 class Diversion:
+    """Wraps the file functions of this process, so that they act on the overlay's view of the files.
+
+    `PythonGuard` makes one, and the wrappers stay for good. Most functions are redirected: a `_to_*` method gives the
+    path on which the real function then runs. Those that remove, rename or list are replaced.
+    """
+
     def __init__(self, overlay: Overlay) -> None:
         self._overlay = overlay
         on_first_path: dict[str, Callable[..., str]] = {
@@ -100,7 +106,7 @@ class Diversion:
                 Point(guarding.OLD_PATHLIB, name).set(staticmethod(function)).pop_all()
 
     def _redirect(self, point: Point, position: int, keyword: str, locate: Callable[..., str]) -> None:
-        """The function runs on the path that `locate` gives for that argument and the ones after it."""
+        """Wrap a function so that it runs on the path that `locate` gives for one argument and the ones after it."""
 
         def redirected(function: Function, *args: Any, **kwargs: Any) -> Any:
             path: Any = args[position] if position < len(args) else kwargs.get(keyword)
@@ -125,7 +131,7 @@ class Diversion:
         point.wrap_on_import(redirected)
 
     def _replace(self, point: Point, act: Callable[[str, Function], Any]) -> None:
-        """`act` gets the path, and a way to make the call on another."""
+        """Wrap a function so that `act` runs instead, with the path and a way to call the function on another."""
 
         def replaced(function: Function, *args: Any, **kwargs: Any) -> Any:
             path = args[0] if args else kwargs.get("path", ".")
@@ -137,7 +143,7 @@ class Diversion:
         point.wrap_on_import(replaced)
 
     def _change_by_path(self, name: str, change: Function, *args: Any, **kwargs: Any) -> Any:
-        """A descriptor that was opened for reading is the real file, so the change goes to its path instead."""
+        """Make a change by path if it came by a reading descriptor, since that one refers to the real file."""
         is_descriptor = args and isinstance(args[0], int) and not sees_real_files()
         path = path_of_reader(args[0]) if is_descriptor else None
         return getattr(os, name)(self._overlay.as_seen(path), *args[1:], **kwargs) if path else change(*args, **kwargs)
@@ -285,7 +291,7 @@ class _Scan(contextlib.ExitStack):
 
 
 def _is_ours_to_find(path: Any, kwargs: dict[str, Any]) -> bool:
-    """A descriptor, or a path that starts from one, is left to the audit hook."""
+    """Whether to divert this argument. A descriptor, or a path that starts from one, is left to the audit hook."""
     from_descriptor = any(name.endswith("dir_fd") and value is not None for name, value in kwargs.items())
     return isinstance(path, str | bytes | os.PathLike) and bool(path) and not from_descriptor and not sees_real_files()
 

@@ -41,7 +41,11 @@ _DO_NOTHING = [sys.executable, "-S", "-c", "pass"]
 
 
 class PythonGuard:
-    """Made once, as a guarded Python starts, and in force from then on. A trial gives `overlay` a new shadow."""
+    """Diverts this Python's writes, skips the commands that it cannot follow, and refuses any other change.
+
+    inside.py makes one as a guarded Python starts without the native guard, and it is in force from then on. A trial
+    gives `overlay` a new shadow.
+    """
 
     def __init__(self, shadow: Shadow, writable: Sequence[str], note: Callable[[str, str], None]) -> None:
         self._note, self._python_path = note, os.environ.get("PYTHONPATH", "").split(os.pathsep)[0]
@@ -52,7 +56,7 @@ class PythonGuard:
         sys.addaudithook(self._audit)
 
     def _start(self, start: Callable[..., None], process: Any, args: Any, *rest: Any, **kwargs: Any) -> None:
-        """To the script, a command that is not run has succeeded and printed nothing."""
+        """Wrap `Popen`. A command that is stopped seems to the script to have succeeded and printed nothing."""
         args = args if isinstance(args, str | bytes | os.PathLike) else list(args)
         environment = os.environ if kwargs.get("env") is None else kwargs["env"]
         if any(self._stops(words, environment) for words in simple_commands(args, kwargs.get("shell", False))):
@@ -67,13 +71,13 @@ class PythonGuard:
         if self._is_harmless(words, environment):
             return False
         callers = (frames.origin_of(frame["filename"]) for frame in frames.live_stack(sys._getframe()))
-        if next((each for each in callers if each != frames.PLUMBING), frames.USER) != frames.USER:
+        if next((origin for origin in callers if origin != frames.PLUMBING), frames.USER) != frames.USER:
             raise _refusal("running this program", words[0])  # a library copes with that better than with no output
         self._note(stopped.COMMAND, program_of(words))
         return True
 
     def _is_harmless(self, words: Words, environment: Mapping[str, str]) -> bool:
-        """It only reads, or it is this Python, which puts itself under this guard."""
+        """Whether a command only reads, or is this Python, which puts itself under this guard."""
         if only_reads(words) or words == _DO_NOTHING:
             return True
         is_guarded = "OOMDOC_SHADOW" in environment and self._python_path in environment.get("PYTHONPATH", "")
@@ -82,14 +86,14 @@ class PythonGuard:
         return is_guarded and has_plain_words and is_this_python
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        """Whatever has gone past the diversion, such as a function that was imported before it."""
+        """Refuse a change that has gone past the diversion, as through a function that was imported before it."""
         if event == "open":
             if args[2] & WRITING_FLAGS and not isinstance(args[0], int):
                 self._check(args[0])
         elif event in _CHANGES:
             paths, folders = _CHANGES[event]
             for position in paths:
-                starts_elsewhere = any(args[each] not in (None, -1) for each in folders)
+                starts_elsewhere = any(args[index] not in (None, -1) for index in folders)
                 self._check(args[position], event not in _ON_THE_LINK_ITSELF, starts_elsewhere)
         elif event == "sqlite3.connect":
             if not re.search(r"^$|:memory:|[?&]mode=(ro|memory)", os.fsdecode(args[0])):
@@ -116,7 +120,7 @@ class PythonGuard:
             raise _refusal("this change", os.fsdecode(path))
 
     def _check_descriptor(self, descriptor: int) -> None:
-        """One that was opened for reading is the real file, and is enough to change its mode, owner or times."""
+        """Check the file behind a reading descriptor: it is the real one, whose mode, owner or times could change."""
         if path := path_of_reader(descriptor):
             self._check(path)
 

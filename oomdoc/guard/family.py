@@ -24,7 +24,12 @@ _KILLING_ROUNDS = 10  # a process may start another just before it dies
 
 
 class Family:
-    """`name` is the same in all of the run's processes and in oomdoc's own, and differs from run to run."""
+    """Tells which processes belong to one run, and to which of its trials.
+
+    `Guard` makes one in oomdoc's process, and guarded processes make their own with the same `name`, which differs from
+    run to run. The run's first process and each trial call `mark_this_process`, and their children inherit the mark.
+    `Rules` asks `trial_of`, and `Guard` calls `end` after each trial and after the run.
+    """
 
     def __init__(self, name: str) -> None:
         self._run_number = int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:5], "big")

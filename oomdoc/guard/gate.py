@@ -14,11 +14,13 @@ from oomdoc.guard.questions import GO_AHEAD, HEAD, Address
 from oomdoc.guard.rules import REFUSED, Rules
 from oomdoc.system import debug
 
-_MAX_QUESTION_BYTES = 1 << 15
+_MAX_QUESTION_BYTES = 1 << 15  # a judgement: room for the longest kind, a program's name with its search path
 
 
 class Gate:
-    """`Guard` opens one before its run starts, and closes it when the run's processes have ended.
+    """A thread that answers the questions of one run's processes.
+
+    `Guard` opens one before its run starts, and closes it when the run's processes have ended.
 
     Questions come by two ways, and `Rules` answers both alike. The native guard connects to the socket at `path` for
     each. And the run's first process joins through that socket, handing over the descriptor on which the kernel
@@ -37,7 +39,7 @@ class Gate:
         self._thread.start()
 
     def close(self) -> None:
-        """From now on, whatever asks is refused."""
+        """Stop the thread and close the sockets. From now on, whatever asks is refused."""
         with contextlib.suppress(OSError):  # it is closed already
             self._close_signal.send(b"close")
         self._thread.join()

@@ -46,7 +46,7 @@ def caller_of(pid: int, thread: int) -> Caller:
 
 def _decide(rules: Rules, thread: int, name: str, arguments: list[int]) -> int:
     caller = caller_of(_number_in(f"/proc/{thread}/status", "Tgid"), thread)
-    first, second = (ctypes.c_int(each).value for each in arguments[:2])
+    first, second = (ctypes.c_int(argument).value for argument in arguments[:2])
     if name in ("kill", "rt_sigqueueinfo"):
         return rules.signal(caller, first, second)
     if name == "pidfd_send_signal":
@@ -58,7 +58,7 @@ def _decide(rules: Rules, thread: int, name: str, arguments: list[int]) -> int:
     if caller.is_reading:
         return GO_AHEAD
     ask = rules.connect if name == "connect" else rules.send
-    answers = (ask(caller, each, _is_datagram(thread, first)) for each in _addresses(thread, name, arguments))
+    answers = (ask(caller, address, _is_datagram(thread, first)) for address in _addresses(thread, name, arguments))
     return min(answers, default=GO_AHEAD)
 
 

@@ -14,6 +14,12 @@ _OTHER_WRITES = ("upload_large_folder", "preupload_lfs_files", "create_branch", 
 
 
 class HubGuard:
+    """Replaces huggingface_hub's writing functions with ones that note the upload and pretend to succeed.
+
+    inside.py makes one as a guarded Python starts, unless uploads are allowed. It takes effect when the library is
+    imported.
+    """
+
     def __init__(self, note: Callable[[str], None]) -> None:
         self._note = note
         self._repositories: set[str] = set()  # which the script believes that it has created
@@ -47,23 +53,26 @@ class HubGuard:
         return future
 
     def _download_card(self, download: Function, repo_id: str, *args: Any, **kwargs: Any) -> Any:
-        """`push_to_hub` expects a new repository to lack a card, but not to be missing."""
+        """Look only locally for the card of a repository that was never really created.
+
+        `push_to_hub` expects a new repository to lack a card, but not to be missing.
+        """
         if repo_id in self._repositories:
             kwargs["local_files_only"] = True
         return download(repo_id, *args, **kwargs)
 
     def _refuse(self, *_: Any, **__: Any) -> None:
-        """Xet uploads in native code, past `HttpGuard`."""
+        """Refuse an upload by Xet, which works in native code, past `HttpGuard`."""
         self._note(upload := "files to the Hub's storage")
         raise refusal(upload)
 
 
 def _repository(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    return str(kwargs.get("repo_id") or next((each for each in args if isinstance(each, str)), "a repository"))
+    return str(kwargs.get("repo_id") or next((arg for arg in args if isinstance(arg, str)), "a repository"))
 
 
 def _url(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    """Only the Hub knows the user's name, which a bare repository's name leaves out."""
+    """Make up the repository's URL. A bare name gets the owner "user", since only the Hub knows the real one."""
     repository, kind = _repository(args, kwargs), kwargs.get("repo_type") or "model"
     parts = [sys.modules["huggingface_hub.constants"].ENDPOINT, "" if kind == "model" else f"{kind}s"]
     return "/".join(filter(None, [*parts, "" if "/" in repository else "user", repository]))

@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 
 
 class _Process:
-    """Made once in each guarded Python, before any of the user's code, from the variables that `Guard` has set.
+    """Puts this process under the guard.
 
+    `start` makes one in each guarded Python, before any of the user's code, from the variables that `Guard` has set.
     The run's first process also confines itself, and with that all that it will start. A worker's fork then calls
     `enter_trial`.
     """
@@ -97,7 +98,7 @@ _process: _Process | None = None
 
 
 def start() -> _Process | None:
-    """Before any of the user's code. A process that oomdoc did not put under the guard is left alone."""
+    """Put this process under the guard, once, before any of the user's code. Only if oomdoc has asked for that."""
     global _process
     if not _process and os.environ.get("OOMDOC_SHADOW"):
         _process = _Process()

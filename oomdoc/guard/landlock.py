@@ -14,7 +14,10 @@ _OPEN_TO_WRITES = ("/dev", "/proc", "/proc/self/fd/1", "/proc/self/fd/2")
 
 
 def confine_writes(folders: Iterable[str]) -> bool:
-    """For this thread and all that it starts. False where there is no Landlock: it is off, or Linux is below 5.19."""
+    """Confine the writes of this thread, and of all that it starts, to `folders`.
+
+    Returns False where there is no Landlock: it is off, or Linux is below 5.19.
+    """
     if sys.platform != "linux":
         return False
     libc = ctypes.CDLL(None)

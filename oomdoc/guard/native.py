@@ -11,7 +11,7 @@ _LIBRARY = "liboomdoc_guard.so"
 
 @functools.cache
 def libraries() -> tuple[Path, ...]:
-    """What to preload. Nothing where it cannot be built, and the Python guard then takes over."""
+    """The libraries to preload, built on first use. Empty if that fails, and the Python guard then takes over."""
     if not compiling.can_preload():
         return ()
 

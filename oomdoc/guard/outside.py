@@ -164,7 +164,7 @@ class Guard:
             self._cleanup.callback(Gate(self._gate_path, rules).close)
 
     def _make_shared_memory(self) -> None:
-        """A private folder in RAM. Without one, the run's shared memory is diverted like any file."""
+        """Make a private folder in RAM. Without one, the run's shared memory is diverted like any file."""
         with contextlib.suppress(MeasureError):
             self._shared_memory = scratch.make_folder("", _SHARED_MEMORY) if _SHARED_MEMORY.is_dir() else None
         if self._shared_memory:
@@ -178,6 +178,7 @@ class Guard:
             self._stopped[kind, what] = None
 
     def _read(self, shadow: Shadow) -> None:
+        """Add a shadow's changes and stopped calls to the run's totals, and note a full disk."""
         for folder in (self._shadow.folder.parent, self._scratch.parent):
             with contextlib.suppress(OSError):
                 if shutil.disk_usage(folder).free < _FULL_DISK_BYTES:
@@ -191,7 +192,7 @@ class Guard:
 
 
 def _mps_files() -> list[str]:
-    """Those through which the driver meets NVIDIA's Multi-Process Service, if it runs. Their folder may hold others."""
+    """The files by which the driver meets NVIDIA's Multi-Process Service, if it runs. Their folder may hold others."""
     folder = Path(os.path.realpath(os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps"))
     with contextlib.suppress(OSError):
         if (folder / "control").is_socket():
@@ -200,12 +201,12 @@ def _mps_files() -> list[str]:
 
 
 def _path_list(paths: Iterable[str]) -> str:
-    """Without any path that holds a colon: its first half would open some other folder to writes."""
+    """Join paths for a variable. One with a colon is left out: its first half would open another folder to writes."""
     return os.pathsep.join(path for path in paths if os.pathsep not in path)
 
 
 def _temporary_folders() -> list[Path]:
-    """Best first. One inside the project comes last, since a script may search it for a checkpoint."""
+    """The temporary folders, best first. One in the project comes last: a script may search it for a checkpoint."""
     usual = [Path(name).resolve() for name in ("/tmp", "/var/tmp") if os.access(name, os.W_OK)]
     folders = [Path(tempfile.gettempdir()).resolve(), *usual]
     return sorted(folders, key=lambda folder: folder.is_relative_to(Path.cwd()))

@@ -12,7 +12,7 @@ from oomdoc.guard.caches import is_download
 from oomdoc.guard.shadow import DELETED, ORIGIN_MARK, Shadow, read_origin, real_path
 from oomdoc.system.errors import models_fault
 
-_MAX_SYMLINKS = 40
+_MAX_SYMLINKS = 40  # in one lookup: Linux's own limit
 _PROCESS_FOLDER = re.compile(r"/proc/(\d+)")
 # Devices other than disks and serial ports, and a process's own settings.
 _CHANNELS = re.compile(
@@ -31,7 +31,7 @@ class ResolvedPath:
     def __init__(
         self, path: str, source: str | None, stand_in: str, origins: str, folder: "ResolvedPath | None"
     ) -> None:
-        """With no folder, writes to it pass: they are not diverted."""
+        """`folder` is the parent. With None, writes to this path pass: they are not diverted."""
         self.path = path  # absolute and free of symlinks
         self.stand_in, self.origins = stand_in, origins  # its spots under files/ and origins/
         self.passes = not folder
@@ -49,14 +49,19 @@ class ResolvedPath:
 
 
 class Overlay:
-    """Its methods need the real functions of `os`."""
+    """Resolves and changes paths as the script sees them: the real files, with the shadow's changes on top.
+
+    `PythonGuard` makes one. `Diversion` calls `find` for each path, and hands the result to the other methods. Those
+    that touch the disk need the real functions of `os`, so they must run inside `real_files()`.
+    """
 
     def __init__(self, shadow: Shadow, writable: Sequence[str]) -> None:
         self.shadow = shadow
-        patterns = (re.escape(each[:-1]) if each.endswith("*") else rf"{re.escape(each)}([\\/]|$)" for each in writable)
+        patterns = (re.escape(path[:-1]) if path.endswith("*") else rf"{re.escape(path)}([\\/]|$)" for path in writable)
         self._writable = re.compile("|".join(patterns) or "$^")
 
     def passes(self, path: str) -> bool:
+        """Whether writes to this path are let through, and not diverted."""
         is_own = (path + os.sep).startswith(f"{self.shadow.folder}{os.sep}")
         process = _PROCESS_FOLDER.match(path)
         if process and int(process[1]) != os.getpid():
@@ -69,6 +74,7 @@ class Overlay:
         return real_path(Path(actual).relative_to(self.shadow.files)) if is_inside else actual
 
     def find(self, path: str, follow: bool = True) -> ResolvedPath:
+        """Resolve a path name by name, as the kernel would if the shadow's changes were real."""
         pending = list(PurePath(self.as_seen(os.getcwd()), path).parts)
         trail: list[ResolvedPath] = []
         for _ in range(_MAX_SYMLINKS):
@@ -97,18 +103,19 @@ class Overlay:
     def names_in(self, folder: ResolvedPath) -> list[str]:
         if not folder.is_folder:
             raise failure(errno.ENOTDIR if folder.exists else errno.ENOENT, folder.path)
-        real, *touched = (_listing(each) for each in (folder.source, folder.stand_in, folder.origins))
+        real, *touched = (_listing(path) for path in (folder.source, folder.stand_in, folder.origins))
         changed = {name for names in touched for name in names} - {ORIGIN_MARK}
         present = (name for name in sorted(changed) if self.descend(folder, name).exists)
         return [*(name for name in real if name not in changed), *present]
 
     def room_for(self, place: ResolvedPath) -> str:
-        """Where to create it."""
+        """Return the path at which to create it, after making that path's folders in the shadow."""
         if not place.passes:
             os.makedirs(os.path.dirname(place.stand_in), exist_ok=True)
         return place.stand_in
 
     def writable_copy(self, place: ResolvedPath, with_content: bool = True) -> str:
+        """Return the path to write to, after copying the real file into the shadow if it is not there yet."""
         if place.passes or (place.exists and not place.is_link and not os.path.isfile(place.actual)):
             return place.actual
         self.room_for(place)
@@ -130,7 +137,7 @@ class Overlay:
             (shutil.rmtree if place.is_folder else os.unlink)(place.stand_in)
 
     def rename(self, old: ResolvedPath, new: ResolvedPath) -> None:
-        """Real files are not copied: the new name gets a mark that says where they are."""
+        """Rename in the script's view. Real files are not copied: the new name gets a mark of where they are."""
         self._check_rename(old, new)
         if old.path == new.path:
             return

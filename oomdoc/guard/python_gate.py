@@ -15,7 +15,10 @@ from oomdoc.system.errors import models_fault
 
 
 class PythonGate:
-    """Made once, as a guarded Python starts, and in force from then on."""
+    """Asks `Rules` about each connection and signal that this Python makes.
+
+    inside.py makes one as a guarded Python starts without the native guard, and it is in force from then on.
+    """
 
     def __init__(self, rules: Rules, allows_network: bool, note: Callable[[str, str], None]) -> None:
         self._rules, self._note = rules, note
@@ -56,7 +59,7 @@ class PythonGate:
         os.kill(-group, number)
 
     def _refuser(self, library: str) -> Callable[..., None]:
-        """Its sockets are made in native code, where nothing can tell what they lead to."""
+        """A wrapper that refuses a library's connections. They are made in native code, so they cannot be checked."""
 
         def refuse(*_: Any, **__: Any) -> None:
             self._note(stopped.CONNECTION, f"through {library}")
@@ -66,7 +69,7 @@ class PythonGate:
 
 
 def _errno_of(connect_ex: Callable[..., int], *args: Any) -> int:
-    """`connect_ex` returns its error, and an audit hook can only raise one."""
+    """Turn the audit hook's refusal into a return value: `connect_ex` returns its error, and a hook can only raise."""
     try:
         return connect_ex(*args)
     except (ConnectionRefusedError, PermissionError) as error:

@@ -31,7 +31,10 @@ def in_http_client() -> Iterator[None]:
 
 
 def is_in_http_client() -> bool:
-    """Also while an `http.client` connection opens, which it may do before it is given its request."""
+    """Whether the caller is inside a checked request, or inside `http.client`'s `connect`.
+
+    The second counts since such a connection may open before it is given its request.
+    """
     if _in_http_client.get():
         return True
     connection_class = getattr(sys.modules.get("http.client"), "HTTPConnection", ())

@@ -73,7 +73,10 @@ class Rules:
         return self._reach_listeners(caller, name, listeners)
 
     def signal(self, caller: Caller, target: int, number: int) -> int:
-        """`target` is as for kill(2). A signal that is stopped seems to have been sent, so that the job goes on."""
+        """Let a signal reach only the processes that the caller may signal. `target` is as for kill(2).
+
+        A signal that is stopped seems to have been sent, so that the job goes on.
+        """
         pids = _targets_of(caller.pid, target) if number else []  # signal 0 only asks whether a process exists
         if not pids:
             return GO_AHEAD
@@ -95,11 +98,11 @@ class Rules:
         return DONE
 
     def control(self, caller: Caller, what: str) -> int:
-        """For what no option lets through: a FIFO, a disk, a serial port, the machine's power."""
+        """Refuse what no option lets through: a FIFO, a disk, a serial port, the machine's power."""
         return self._refuse(stopped.CONTROL, what, caller)
 
     def start_program(self, path: str) -> int:
-        """The overlay cannot divert the writes of a program that bypasses libc, so it runs only under Landlock."""
+        """Let a program start. One that bypasses libc needs Landlock, since the overlay cannot divert its writes."""
         name = os.path.basename(path)
         if name.startswith(_LIBRARY_FINDERS) or not bypasses_libc(path):
             return GO_AHEAD
@@ -119,7 +122,7 @@ class Rules:
         if has_file:  # the run's own are all in its own folders
             return self._refuse(stopped.CONNECTION, name, caller)
         # Linux lists the zeros that pad such a name as @.
-        owners = _owners("unix", lambda each: str(each.laddr).rstrip("@") == name)
+        owners = _owners("unix", lambda connection: str(connection.laddr).rstrip("@") == name)
         return self._reach_listeners(caller, name, owners)
 
     def _reach_listeners(self, caller: Caller, name: str, pids: Sequence[int | None]) -> int:
@@ -130,7 +133,7 @@ class Rules:
         return self._refuse(stopped.CONNECTION, name, caller)
 
     def _is_fellow_rank(self, pid: int) -> bool:
-        """Under a launcher each rank has an oomdoc of its own, and so a family of its own."""
+        """Whether a process is another rank of this job. Each has its own oomdoc, and so is outside this family."""
         with contextlib.suppress(psutil.Error):
             variables = psutil.Process(pid).environ() if self._ranks_port else {}
             return "RANK" in variables and variables.get("MASTER_PORT") == self._ranks_port
@@ -146,21 +149,23 @@ def _is_this_machine(host: str) -> bool:
     address = ipaddress.ip_address(host)
     if address.is_loopback or address.is_unspecified:
         return True
-    return any(each.address.partition("%")[0] == host for link in psutil.net_if_addrs().values() for each in link)
+    return any(own.address.partition("%")[0] == host for link in psutil.net_if_addrs().values() for own in link)
 
 
 def _listeners_at(address: Address, is_datagram: bool) -> list[int | None]:
     """The processes that may get what is sent to this port of this machine."""
     waiting = (psutil.CONN_LISTEN, psutil.CONN_NONE)  # UDP has no states
     kind = "udp" if is_datagram else "tcp"
-    return _owners(kind, lambda each: each.status in waiting and getattr(each.laddr, "port", 0) == address.port)
+    return _owners(
+        kind, lambda connection: connection.status in waiting and getattr(connection.laddr, "port", 0) == address.port
+    )
 
 
 def _owners(kind: str, is_wanted: Callable[[Any], bool]) -> list[int | None]:
     """The processes that hold the wanted sockets of one of psutil's kinds. None stands for one that is not known."""
 
     def look() -> list[int | None]:
-        return [each.pid for each in psutil.net_connections(kind) if is_wanted(each)]  # type: ignore[arg-type]
+        return [connection.pid for connection in psutil.net_connections(kind) if is_wanted(connection)]  # type: ignore[arg-type]
 
     try:
         pids = look()

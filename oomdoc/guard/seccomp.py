@@ -85,7 +85,7 @@ _plain_kill = os.kill  # before the Python guard wraps it
 
 
 def _install(rules: list[Instruction], flags: int) -> int:
-    """For this thread and all that it starts. Returns what the kernel does: negative if it failed."""
+    """Install a filter for this thread and all that it starts. Returns what the kernel does: negative if it failed."""
     unavailable = _answer(_FAIL_WITH | errno.ENOSYS)
     instructions = [
         (_LOAD, 0, 0, _ARCHITECTURE_OFFSET),
@@ -96,19 +96,22 @@ def _install(rules: list[Instruction], flags: int) -> int:
         *rules,
         _answer(_ALLOW),
     ]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in instructions))
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in instructions))
     program = struct.pack("HP", len(instructions), ctypes.addressof(code))
     return ctypes.CDLL(None).syscall(CALLS["seccomp"], _SET_FILTER, flags, program)
 
 
 def _for_call(name: str, body: list[Instruction]) -> list[Instruction]:
-    """`body` decides on this call unless it is approved, and must end in an answer."""
+    """The instructions for one system call. Unless the call is approved, `body` decides, and must end in an answer."""
     if_approved = [_load_argument(0, upper_half=True), *_if_equal(APPROVED, [_answer(_ALLOW)])]
     return _if_equal(CALLS[name], if_approved + body)
 
 
 def _for_addresses(answer: int) -> list[Instruction]:
-    """For `sendto`. With no address it is a plain `send`, on a socket whose `connect` was checked."""
+    """The instructions that give `answer` to a `sendto` with an address other than netlink's.
+
+    With no address it is a plain `send`, on a socket whose `connect` was checked.
+    """
     return [
         _load_argument(5),  # the address's size
         *_if_equal(0, [_answer(_ALLOW)]),

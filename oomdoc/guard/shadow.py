@@ -13,7 +13,10 @@ DELETED = "-"
 
 
 def read_origin(folder: str | Path) -> str | None:
-    """The Python guard's marks are plain files, since Windows keeps symlinks for administrators."""
+    """Read a folder's origin mark: the real path that shows there, or DELETED. None if it has no mark.
+
+    A mark is a symlink, or a plain file if the Python guard made it: Windows keeps symlinks for administrators.
+    """
     mark = os.path.join(folder, ORIGIN_MARK)
     if os.path.islink(mark):
         return os.readlink(mark)
@@ -21,6 +24,13 @@ def read_origin(folder: str | Path) -> str | None:
 
 
 class Shadow:
+    """The folder that takes a guarded process's changes. All its state is on disk, so any process can make this object.
+
+    `files` holds what was written, `origins` marks what was renamed or deleted, and `stopped` lists what the Python
+    side of the guard stopped. `Guard` makes the run's shadow, and for each trial one that inherits from it. It reads
+    `changes` and `stopped` before it removes one.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.files, self.origins = folder, folder / "files", folder / "origins"
         self._stopped = folder / "stopped"
@@ -44,7 +54,7 @@ class Shadow:
         return {path: size for path, size in changes.items() if "__pycache__" not in Path(path).parts}
 
     def clear(self) -> None:
-        """By renaming: under the guard, a walk through `files` would see the real tree in it."""
+        """Forget all changes. They are renamed aside: under the guard, a walk of `files` would see the real tree."""
         aside = Path(tempfile.mkdtemp(dir=self.folder))
         for area in filter(Path.exists, (self.files, self.origins)):
             area.rename(aside / area.name)
@@ -65,7 +75,7 @@ class Shadow:
             if entry.is_dir() and not entry.is_symlink():
                 (self.files / path).mkdir()
                 has_source = origin != DELETED and os.path.isdir(origin) and not os.path.islink(origin)
-                if has_source or any(each.name != ORIGIN_MARK for each in (base.origins / path).glob("*")):
+                if has_source or any(child.name != ORIGIN_MARK for child in (base.origins / path).glob("*")):
                     self._inherit_folder(base, path, Path(origin) if has_source else None)
                     continue
             mark = self.origins / path / ORIGIN_MARK
@@ -96,6 +106,6 @@ class Shadow:
 
 
 def real_path(relative: Path) -> str:
-    """On Windows the first folder is the drive's letter."""
+    """The real path that a path below `files` or `origins` mirrors. On Windows its first folder is the drive."""
     first, *rest = relative.parts
     return os.path.join(f"{first}:\\" if os.name == "nt" else f"/{first}", *rest)

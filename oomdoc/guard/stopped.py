@@ -22,7 +22,7 @@ _SENTENCES = {
         "Use a build that is linked to libc, such as your distribution's."
     ),
 }
-_NAMED_IN_A_NOTE = 4
+_NAMED_IN_A_NOTE = 4  # a judgement, to keep a note short
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,14 @@ class Prevented:
         return tuple(what for its_kind, what in self.stopped if its_kind == kind)
 
     def notes(self) -> list[str]:
-        """For a report on trials, whose output is not kept."""
+        """The notes for a report on trials, whose output is not kept."""
         names = first_few([Path(path).name for path in self.files])
         size = f"; {format_bytes(self.written_bytes)}" if self.written_bytes else ""
         discarded = f"Your files are untouched: what the code wrote or deleted was discarded ({names}{size})."
         return [discarded, *self.stopped_notes()] if self.files else self.stopped_notes()
 
     def stopped_notes(self, has_failed: bool = False) -> list[str]:
-        """For a job that `has_failed`, they say that the guard may be why, and name the latest first."""
+        """One note for each kind of thing stopped. After a failure they name the latest first, as a likely cause."""
         notes = []
         for kind, sentence in _SENTENCES.items():
             names = self.of_kind(kind)[::-1] if has_failed else self.of_kind(kind)

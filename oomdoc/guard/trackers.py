@@ -8,7 +8,7 @@ from oomdoc.compat import guarding
 
 
 def variables(scratch: Path) -> dict[str, str]:
-    """Those that keep a log anyway get a folder in `scratch`."""
+    """The environment variables that switch trackers off. Those that keep a log anyway get a folder in `scratch`."""
     return {
         "WANDB_MODE": "disabled",
         "SWANLAB_MODE": "disabled",
@@ -28,7 +28,10 @@ def variables(scratch: Path) -> dict[str, str]:
 
 
 def overrule_script() -> None:
-    """A script's own `mode="online"` would win over the variable, and then fail for want of its server."""
+    """Force trackers' `mode` to "disabled", and skip wandb's login.
+
+    A script's own `mode="online"` would win over the variable, and then fail for want of its server.
+    """
     for point in guarding.TRACKER_STARTS:
         point.wrap_on_import(_start_disabled)
     guarding.WANDB_LOGIN.wrap_on_import(lambda *_, **__: True)

@@ -28,10 +28,10 @@ _READING_REQUESTS = re.compile(
 _REQUEST_LINE = re.compile(rb"([A-Z]{3,9}) (\S+) HTTP/1\.[01]\r\n")
 _HOST_LINE = re.compile(rb"\r\nhost: *(\S+)", re.IGNORECASE)
 _FILE_NAME = re.compile(r"/([\w.=-]{1,60}\.[A-Za-z]\w{0,10})$")
-_HEAD_BYTES = 8192
+_HEAD_BYTES = 8192  # searched for a request's line and host. A judgement: room for ordinary headers
 _SUCCESS = b'HTTP/1.1 200 OK\r\nETag: "0"\r\nContent-Length: %d\r\nConnection: close\r\n\r\n%s'
 _S3_PARTS = b"<Result><UploadId>0</UploadId></Result>"
-_SINK_PATIENCE_SECONDS = 60
+_SINK_PATIENCE_SECONDS = 60  # for its client to connect. It is only a bound, so that an unused sink's thread ends
 
 Function = Callable[..., Any]
 
@@ -52,6 +52,12 @@ def refusal(upload: str) -> PermissionError:
 
 
 class HttpGuard:
+    """Wraps Python's HTTP clients and sockets, so that an upload is noted and never sent.
+
+    inside.py makes one as a guarded Python starts, unless uploads are allowed, and it is in force from then on.
+    `http.client` and aiohttp are pointed at a sink in this process, and httpx gets a made-up response.
+    """
+
     def __init__(self, note: Callable[[str], None]) -> None:
         self._note = note
         self._sinks: set[tuple[str, int]] = set()
@@ -70,7 +76,7 @@ class HttpGuard:
         return upload
 
     def _put_request(self, put: Function, connection: Any, method: str, url: str, *args: Any, **kwargs: Any) -> None:
-        """Under urllib, requests and boto3."""
+        """Point an upload's connection at a sink. This is `http.client`, which urllib, requests and boto3 use."""
         whole_url = f"//{connection.host}:{connection.port}{url}" if url.startswith("/") else url
         if self._stops(method, whole_url):
             if connection.sock:
@@ -100,6 +106,7 @@ class HttpGuard:
             return await handle(transport, request)
 
     def _send(self, send: Function, channel: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+        """Refuse an upload from any other client, as its request line reaches a socket."""
         head = bytes(data[:_HEAD_BYTES]) if isinstance(data, bytes | bytearray) or _is_flat_view(data) else b""
         if (line := _REQUEST_LINE.match(head)) and not self._leads_to_sink(channel):
             host, target = _HOST_LINE.search(head), line[2].decode("latin-1")

@@ -12,11 +12,21 @@ if TYPE_CHECKING:
     from oomdoc.trials.run.session import Block
 
 
+_NOTABLE_RELEASE_BYTES = MIB  # a judgement: less is not worth a line of output
+
+
 class _Extension:
+    """Watches each cell, and reports on one that runs out of memory.
+
+    `load` makes one, and IPython calls `before_cell` and `after_cell` round each cell. The cell's `Block` starts as
+    soon as CUDA has, which may be in the middle of the cell or never.
+    """
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._session: Block | None = None
-        self._in_cell = self._is_waiting = False
+        self._block: Block | None = None
+        self._in_cell = False
+        self._is_waiting = False  # for CUDA to start
 
     def before_cell(self, *_: Any) -> None:
         from oomdoc.compat import cuda
@@ -28,41 +38,44 @@ class _Extension:
 
     def _start(self) -> None:
         self._is_waiting = False
-        if self._in_cell and not self._session:
+        if self._in_cell and not self._block:
             from oomdoc.trials.run.session import Block
 
-            self._session = Block()
+            self._block = Block()
 
     def after_cell(self, result: Any = None) -> None:
         from oomdoc.watcher.failures import out_of_memory_in
 
-        session, self._session, self._in_cell = self._session, None, False
+        block = self._block
+        self._block = None
+        self._in_cell = False
         error = getattr(result, "error_in_exec", None)
-        if session and out_of_memory_in(error):
+        if block and out_of_memory_in(error):
             assert error
-            display(session.finish(error))
+            display(block.finish(error))
             self._release(error)
-        elif session:
-            session.stop()
+        elif block:
+            block.stop()
 
     def _release(self, error: BaseException | None) -> None:
-        """IPython keeps the last traceback for %debug, and with it every variable of every call in it."""
+        """Free the last traceback, which IPython keeps for %debug, with every variable of every call in it."""
         import torch
 
         from oomdoc.watcher.failures import chain_of
 
         before_bytes = torch.cuda.memory_allocated()
-        for each in chain_of(error):
-            traceback.clear_frames(each.__traceback__)
-            for frame, _ in traceback.walk_tb(each.__traceback__):
+        for cause in chain_of(error):
+            traceback.clear_frames(cause.__traceback__)
+            for frame, _ in traceback.walk_tb(cause.__traceback__):
                 frame.f_locals  # noqa: B018  # reading it drops the copy that printing the traceback made
-            each.__traceback__ = None
+            cause.__traceback__ = None
         for name in ("last_traceback", "last_value", "last_type", "last_exc"):
             vars(sys).pop(name, None)
         self._shell.InteractiveTB.tb = None
         gc.collect()
         torch.cuda.empty_cache()
-        if (freed_bytes := before_bytes - torch.cuda.memory_allocated()) >= MIB:
+        freed_bytes = before_bytes - torch.cuda.memory_allocated()
+        if freed_bytes >= _NOTABLE_RELEASE_BYTES:
             print(f"oomdoc released the {format_bytes(freed_bytes)} that this error's traceback was holding.")
 
 

@@ -30,7 +30,7 @@ class Order:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """Before any conftest.py can import torch."""
+    """Take the first pytest's order and arrange for the virtual card, before any conftest.py can import torch."""
     channel = Connection(int(os.environ.pop(CHANNEL_VARIABLE)))
     os.set_inheritable(channel.fileno(), False)
     order: Order = channel.recv()
@@ -44,8 +44,16 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 class _Server:
+    """Replaces pytest's test loop with one that runs a test whenever the first pytest sends its id.
+
+    It is registered as this pytest starts, and limits collection to the order's files. It answers each id with that
+    test's reports, or with a text that says why there is no such test, until the channel closes.
+    """
+
     def __init__(self, channel: Connection, order: Order, config: pytest.Config) -> None:
-        self._channel, self._order, self._config = channel, order, config
+        self._channel = channel
+        self._order = order
+        self._config = config
         self._files = set(order.files.values())
         self._reports: list[dict[str, Any]] = []
         self._collection_errors: list[str] = []

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _NO_GPU = f"{MARKER} needs a GPU. To simulate one: pytest --oomdoc-gpu 'RTX 3090'"
 _NOT_TENSORS = ("workspace", "cache", "context")
 _POSTMORTEM = ("last_type", "last_value", "last_traceback", "last_exc")
+_NOTABLE_FOREIGN_BYTES = MIB  # a judgement: if other tests left less, a failure does not mention it
 
 
 @dataclasses.dataclass
@@ -32,6 +33,13 @@ class _Watched:
 
 
 class Limits:
+    """The pytest plugin that holds marked tests to their limits.
+
+    pytest_plugin.py registers one after collection, if a marked test is to run in this process. It starts a `Block`
+    before such a test's fixtures are set up, and judges the peak after the test's call. It also notes what every
+    fixture allocates, so that a test is charged for those that it uses and for no others.
+    """
+
     def __init__(self) -> None:
         self._watched: _Watched | None = None
         self._fixture_bytes: dict[Any, int] = {}  # what each fixture that is alive put on the card
@@ -48,7 +56,8 @@ class Limits:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if not (marker := item.get_closest_marker(MARKER)):
+        marker = item.get_closest_marker(MARKER)
+        if not marker:
             return
         limit_bytes = _limit_of(marker)
         import torch
@@ -68,7 +77,8 @@ class Limits:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        watched, self._watched = self._watched, None
+        watched = self._watched
+        self._watched = None
         if not watched:
             return (yield)
         try:
@@ -78,7 +88,8 @@ class Limits:
             raise
         record = watched.block.finish(None)
         peak_bytes = _tensor_bytes(record) - watched.foreign_bytes
-        limit, engine = format_bytes(watched.limit_bytes), wording.engine_label(record)
+        limit = format_bytes(watched.limit_bytes)
+        engine = wording.engine_label(record)
         if peak_bytes <= watched.limit_bytes:
             summary = f"Its tensors peaked at {format_bytes(peak_bytes)} of the {limit} allowed ({engine})."
             item.add_report_section("call", "GPU memory", summary)
@@ -105,14 +116,17 @@ def _limit_of(marker: pytest.Mark) -> int:
 
 
 def _allocated_bytes() -> int:
-    """Neither imports torch nor starts CUDA."""
+    """What is allocated on the card now, found without importing torch or starting CUDA."""
     torch = sys.modules.get("torch")
     return torch.cuda.memory_allocated() if torch and torch.cuda.is_initialized() else 0
 
 
 def _tensor_bytes(record: Record) -> int:
-    """Without libraries' workspaces, which differ between cards. A long test's peak may be older than the history."""
-    at_the_peak = sum(each.bytes for each in record.categories if each.name not in _NOT_TENSORS)
+    """The peak without libraries' workspaces, which differ between cards.
+
+    It is the larger of two figures, since a long test's peak may be older than the history that the categories cover.
+    """
+    at_the_peak = sum(category.bytes for category in record.categories if category.name not in _NOT_TENSORS)
     return max(at_the_peak, (record.peak and record.peak.tensor_bytes) or 0)
 
 
@@ -127,13 +141,18 @@ def _explain_if_out_of_memory(item: pytest.Item, block: "Block", error: BaseExce
 
 
 def _evidence(record: Record, foreign_bytes: int) -> str:
+    faults = [finding for finding in record.findings if not finding.caution]
     parts = [
-        *(part for finding in record.findings if not finding.caution for part in sections.finding(finding)),
+        *(part for fault in faults for part in sections.finding(fault)),
         *sections.lines(record, 5),
         *sections.modules(record, 3),
         *sections.categories(record, verbose=False),
     ]
-    left = f", or the {format_bytes(foreign_bytes)} that other tests left" if foreign_bytes >= MIB else ""
+    left = (
+        f", or the {format_bytes(foreign_bytes)} that other tests left"
+        if foreign_bytes >= _NOTABLE_FOREIGN_BYTES
+        else ""
+    )
     engine = wording.engine_label(record)
     parts.append(sections.text(f"This was {engine}. The limit does not count workspace, cache, context{left}."))
     return terminal.plain(Group(*parts))

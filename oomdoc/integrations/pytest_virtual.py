@@ -21,11 +21,17 @@ from oomdoc.system.errors import OomdocError
 from oomdoc.system.processes import kill_tree
 from oomdoc.system.signals import signal_name
 
-_EXIT_SECONDS = 20
-_LOG_CHARACTERS = 3000
+_EXIT_SECONDS = 20  # for the second pytest to end by itself before it is killed. A judgement
+_LOG_CHARACTERS = 3000  # of its last output, shown if it dies. A judgement: room for a traceback
 
 
 class VirtualCard:
+    """The pytest plugin that runs each marked test in a `_Child`, and logs its reports as if it had run here.
+
+    pytest_plugin.py registers one when `--oomdoc-gpu` is given. The child starts with the first marked test and is
+    closed at the end of the session. One that fails to run a test is closed at once, and the next test starts another.
+    """
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._child: _Child | None = None
@@ -55,7 +61,7 @@ class VirtualCard:
         # The last test that ran here kept its module's fixtures for this one.
         tidying = pytest.CallInfo.from_call(lambda: item.session._setupstate.teardown_exact(nextitem), "teardown")
         if tidying.excinfo or call.excinfo:
-            reports = [each for each in reports if each.when != "teardown"]
+            reports = [report for report in reports if report.when != "teardown"]
             reports.append(pytest.TestReport.from_item_and_call(item, tidying))
         for report in reports:
             item.ihook.pytest_runtest_logreport(report=report)
@@ -73,7 +79,7 @@ class VirtualCard:
     def _run(self, item: pytest.Item) -> list[pytest.TestReport]:
         self._child = self._child or _Child(item.session, self._choice)
         hook = self._config.hook.pytest_report_from_serializable
-        return [hook(config=self._config, data=each) for each in self._child.run(item.nodeid)]
+        return [hook(config=self._config, data=report) for report in self._child.run(item.nodeid)]
 
     def _close(self, at_once: bool = False) -> None:
         if child := self._child:
@@ -82,13 +88,18 @@ class VirtualCard:
 
 
 class _Child:
-    """One serves every marked test, so that torch is imported once. It gets this run's own arguments."""
+    """The second pytest's process, which gets this run's own arguments.
+
+    `VirtualCard` makes it, calls `run` for each marked test, and then `close`. One serves them all, so that torch is
+    imported once.
+    """
 
     def __init__(self, session: pytest.Session, choice: Choice) -> None:
         self._cleanup = contextlib.ExitStack()
         scratch = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="oomdoc-pytest-")))
         options = Options(allow_network=session.config.getoption("oomdoc_allow_network"))
-        self._launch, self._log_path = Launch(choice.engine, scratch, options), scratch / "output"
+        self._launch = Launch(choice.engine, scratch, options)
+        self._log_path = scratch / "output"
         self._cleanup.callback(self._launch.close, keep_output=False)
         self._channel, theirs = multiprocessing.Pipe()
         start = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import pytest; sys.exit(pytest.main())"
@@ -106,7 +117,7 @@ class _Child:
         self._channel.send(Order(choice, {item.nodeid: item.path for item in marked(session)}))
 
     def run(self, nodeid: str) -> list[dict[str, object]]:
-        """Its reports, serialised."""
+        """Run one test, and return its serialised reports."""
         with contextlib.suppress(EOFError, OSError):
             self._channel.send(nodeid)
             answer = self._channel.recv()
@@ -120,7 +131,7 @@ class _Child:
         pytest.fail(f"The process on the virtual GPU {how}. Its last output:\n{output}", pytrace=False)
 
     def close(self, at_once: bool) -> list[str]:
-        """Returns what to say of what the guard prevented."""
+        """End the process, and return notes on what the guard prevented."""
         with self._cleanup:
             self._channel.close()
             self._end(0 if at_once else _EXIT_SECONDS)

@@ -10,11 +10,18 @@ from pathlib import Path
 
 from oomdoc.record.schema import Process
 from oomdoc.system.errors import UsageError
-from oomdoc.system.units import MIB, TIB
+from oomdoc.system.units import GIB, MIB, TIB
 
 DEFAULT_CARD = "RTX 3090"
 COMMON_CARDS = ("RTX 4060", "T4", "A100 80GB")
-UNLIMITED_BYTES = 4 * TIB
+UNLIMITED_BYTES = 4 * TIB  # the size of the card that shows what a job needs: far above any real one
+
+# For a card whose context cards.csv does not give: a line through the contexts that it does give.
+_CONTEXT_BYTES_PER_MULTIPROCESSOR = 4 * MIB
+_LEAST_CONTEXT_BYTES = 128 * MIB
+# A judgement: torch sees somewhat less than the capacity in a card's name, but a model's sizes must be told apart.
+_CAPACITY_TOLERANCE_SHARE = 0.12
+_CLOSE_NAME_RATIO = 0.6  # how alike a name must be to be suggested: difflib's own default
 
 _FILLER = re.compile(
     r"nvidia|geforce|tesla|quadro|rtx|gtx|sxm\d?|dgxs|fhhl|hbm\d\w?|blackwell|workstation|server|edition|generation"
@@ -54,8 +61,7 @@ def capped(card: Card, cap_bytes: int | None) -> Card:
 
 
 def estimated_context_bytes(multiprocessors: int) -> int:
-    """A line through the contexts that the catalogue knows."""
-    return max(128, 4 * multiprocessors) * MIB
+    return max(_LEAST_CONTEXT_BYTES, _CONTEXT_BYTES_PER_MULTIPROCESSOR * multiprocessors)
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,7 @@ def catalogue() -> tuple[Card, ...]:
 
 
 def suggested_cards() -> list[Card]:
-    """Those that people commonly have or rent, from the smallest."""
+    """The cards that people commonly have or rent, from the smallest."""
     return sorted((_card_of(row) for row in _rows() if row["mark"] == "common"), key=lambda card: card.total_bytes)
 
 
@@ -99,15 +105,18 @@ def find_card(name: str) -> Card:
     """The card meant by `3090`, `rtx3090` or `NVIDIA GeForce RTX 3090`."""
     model, gib = _parts(name)
     for row in _rows():
-        if (model, gib) in map(_parts, filter(None, [row["name"], *row["other_names"].split(";")])):
+        row_names = filter(None, [row["name"], *row["other_names"].split(";")])
+        if (model, gib) in map(_parts, row_names):
             return _card_of(row)
-    sized = [card for card in _namesakes(model) if not gib or abs(card.total_bytes / MIB / 1024 / gib - 1) < 0.12]
+    sized = _namesakes(model)
+    if gib:
+        sized = [card for card in sized if abs(card.total_bytes / GIB / gib - 1) < _CAPACITY_TOLERANCE_SHARE]
     if len(sized) == 1:
         return sized[0]
     if sized:
         raise UsageError(f"--gpu {name} could be {' or '.join(repr(card.name) for card in sized)}. Name one of them.")
     models = {_parts(card.name)[0]: card.name for card in catalogue()}
-    close = [models[each] for each in difflib.get_close_matches(model, models, cutoff=0.6)]
+    close = [models[match] for match in difflib.get_close_matches(model, models, cutoff=_CLOSE_NAME_RATIO)]
     hint = f" The closest: {', '.join(close)}." if close else ""
     raise UsageError(
         f"--gpu {name} is not in the catalogue.{hint} `oomdoc gpus` lists it; for another card, name a similar one "
@@ -134,7 +143,7 @@ def _card_of(row: dict[str, str]) -> Card:
 
 
 def _namesakes(model: str) -> list[Card]:
-    """The model in each of its sizes."""
+    """The catalogue's cards of this model, one for each of its sizes."""
     cards = [card for card in catalogue() if _parts(card.name)[0] == model]
     return cards or [card for card in catalogue() if _parts(card.name)[0] == model.replace("pcie", "")]
 
@@ -144,4 +153,6 @@ def _parts(name: str) -> tuple[str, int | None]:
     """A name's model, and the capacity in GiB if it states one."""
     words = re.sub(r"[-_]", " ", name.lower()).replace("mobile", "laptop")
     capacity = _CAPACITY.search(words)
-    return re.sub(r"\W", "", _FILLER.sub("", _CAPACITY.sub("", words))), int(capacity[1]) if capacity else None
+    model_words = _FILLER.sub("", _CAPACITY.sub("", words))
+    model = re.sub(r"\W", "", model_words)
+    return model, int(capacity[1]) if capacity else None

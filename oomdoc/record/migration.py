@@ -14,7 +14,7 @@ from oomdoc.system.errors import UsageError
 
 
 def migrated(record: Record, written: dict[str, Any]) -> Record:
-    """`written` is the record's JSON, which shows the keys that it lacks."""
+    """Fill in what an earlier oomdoc did not write. `written` is the record's JSON, which shows what it lacks."""
     if record.workload and "follows_config" not in written["workload"]:
         record = _with_stated_precision(record)
     if "measured_with" not in written:
@@ -27,7 +27,7 @@ def migrated(record: Record, written: dict[str, Any]) -> Record:
 
 
 def _with_stated_precision(record: Record) -> Record:
-    """An `hf:` model was taken in fp32 and unquantised, whatever its config said. Today that takes two flags."""
+    """Add the two flags that measure an `hf:` model as before: fp32 and unquantised, whatever its config says."""
     assert record.workload
     if not record.options or not record.options.target.startswith("hf:"):
         return record
@@ -41,7 +41,7 @@ def _with_stated_precision(record: Record) -> Record:
 
 
 def _with_measuring_flags(record: Record) -> Record:
-    """Its options are taken to be those that it was measured with, except where its own results say otherwise."""
+    """Fill in `measured_with` from the record's options, except where its own results contradict them."""
     if not record.options or not record.workload or not record.device:
         return record
     options = dataclasses.replace(record.options, **_corrections(record, record.options))
@@ -49,8 +49,10 @@ def _with_measuring_flags(record: Record) -> Record:
 
 
 def _corrections(record: Record, options: Options) -> dict[str, Any]:
+    """The options that the record's workload and device show to have been in force."""
     assert record.workload and record.device
-    job, device = record.workload, record.device
+    job = record.workload
+    device = record.device
     found: dict[str, Any] = {}
     if options.precision and job.precision:
         found["precision"] = job.precision
@@ -70,7 +72,7 @@ def _corrections(record: Record, options: Options) -> dict[str, Any]:
 
 
 def _with_coverage_facts(record: Record) -> Record:
-    """These were only said in words."""
+    """Fill in `saw_validation` and `reached_end`, which an earlier record only said in words."""
     assert record.coverage
     tried = record.coverage.tried
     coverage = dataclasses.replace(
@@ -80,7 +82,7 @@ def _with_coverage_facts(record: Record) -> Record:
 
 
 def _with_leaking_lines(record: Record) -> Record:
-    """A leak in validation, or in some steps only, was among the findings alone."""
+    """Fill in `growing_lines` from the findings, which alone held a leak in validation or in only some steps."""
     leaks = [finding for finding in record.findings if finding.kind == "leak"]
     if record.command != "fit" or not leaks:
         return record

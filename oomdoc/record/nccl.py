@@ -6,7 +6,7 @@ from oomdoc.record.cards import Card
 from oomdoc.record.options import Options
 from oomdoc.system.units import MIB, format_bytes
 
-NCCL_BYTES = 1536 * MIB  # it takes 1 to 2 GiB, by version and topology
+NCCL_BYTES = 1536 * MIB  # the middle of the 1 to 2 GiB that it takes, by version and topology
 
 
 def nccl_bytes(options: Options) -> int:

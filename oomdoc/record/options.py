@@ -12,6 +12,8 @@ ENGINES = ("cuda", "virtual", "portable")
 PRECISIONS = ("fp32", "amp-fp16", "amp-bf16", "fp16", "bf16")
 UNQUANTIZED = "none"
 QUANTIZATIONS = ("nf4", "int8", UNQUANTIZED)
+
+# The most that each flag takes. They are judgements: room for real jobs, while a slip of the keys is refused.
 MAX_BATCH = 2**24
 MAX_MICRO_BATCHES = 1024
 MAX_RANKS = 4096
@@ -19,7 +21,8 @@ MAX_LORA_RANK = 4096
 MAX_NEW_TOKENS = 2**22
 MAX_GPUS = 16
 
-_BESIDE_THE_FIGURES = (
+# The options that `measuring_flags` leaves out.
+_NOT_MEASURING = (
     "target",
     "engine",
     "search",
@@ -36,7 +39,10 @@ _EVERYWHERE = ("probe", *_SCRIPTS)
 
 @dataclass(frozen=True)
 class Declaration:
-    """A switch's flag turns it from its default. A flag whose default is a tuple may be repeated."""
+    """How an option appears as a flag and as a keyword.
+
+    A switch's flag flips its default. A flag whose default is a tuple may be repeated.
+    """
 
     flag: str
     help: str
@@ -156,12 +162,12 @@ class Options:
 
 
 DECLARATIONS: dict[str, Declaration] = {
-    each.name: each.metadata["declaration"] for each in dataclasses.fields(Options) if each.metadata
+    field.name: field.metadata["declaration"] for field in dataclasses.fields(Options) if field.metadata
 }
 
 
 def options_of(command: str) -> dict[str, Declaration]:
-    return {name: each for name, each in DECLARATIONS.items() if command in each.commands}
+    return {name: declaration for name, declaration in DECLARATIONS.items() if command in declaration.commands}
 
 
 def parsed(name: str, value: Any, called: str) -> Any:
@@ -174,7 +180,7 @@ def parsed(name: str, value: Any, called: str) -> Any:
 
 def measuring_flags(options: Options) -> tuple[str, ...]:
     """The options that were given and that bear on the figures, each as `NAME=JSON`."""
-    names = (each.name for each in dataclasses.fields(Options) if each.name not in _BESIDE_THE_FIGURES)
+    names = (field.name for field in dataclasses.fields(Options) if field.name not in _NOT_MEASURING)
     given = {name: getattr(options, name) for name in names if options.is_given(name)}
     return tuple(f"{name}={json.dumps(value)}" for name, value in given.items())
 
@@ -186,6 +192,7 @@ def as_flags(changes: Mapping[str, Any]) -> tuple[str, ...]:
         if name not in DECLARATIONS:  # a script's switch
             continue
         flag = DECLARATIONS[name].flag
-        for each in value if isinstance(value, tuple) else (value,):
-            words += [flag] if isinstance(each, bool) else [flag, str(each)]
+        items = value if isinstance(value, tuple) else (value,)
+        for item in items:
+            words += [flag] if isinstance(item, bool) else [flag, str(item)]
     return tuple(words)

@@ -16,14 +16,16 @@ from oomdoc.system.errors import UsageError
 from oomdoc.system.files import decode, relative_path
 from oomdoc.system.units import MIB, format_bytes
 
+# Bounds against a wrong or damaged file. Both are judgements, far above anything that oomdoc writes.
 MAX_RECORD_BYTES = 64 * MIB
 _MAX_NUMBER = 2**80
+
 _NUMBER_LIST = re.compile(r"\[\n[\d\s,-]+\]")
 _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", tuple: "a list"}
 
 
 def dumps(record: Record) -> str:
-    """One value a line, so that records diff well; lists of numbers stay on theirs."""
+    """The record as JSON with one value a line, so that records diff well. A list of numbers stays on one line."""
     text = json.dumps(dataclasses.asdict(record), indent=2)
     return _NUMBER_LIST.sub(lambda match: json.dumps(json.loads(match[0])), text) + "\n"
 
@@ -83,7 +85,9 @@ _hints = functools.cache(typing.get_type_hints)
 
 
 def _convert(value: Any, kind: Any, where: str) -> Any:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    """Build the type `kind` from a JSON value, or raise a ValueError that names the key path `where`."""
+    origin = typing.get_origin(kind)
+    parts = typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
         return None if value is None else _convert(value, parts[0], where)
     if origin is tuple and isinstance(value, list):
@@ -92,7 +96,8 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
         return {key: _convert(item, parts[1], f"{where}.{key}") for key, item in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         for field in dataclasses.fields(kind):
-            if field.name not in value and field.default is field.default_factory is dataclasses.MISSING:
+            is_required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+            if is_required and field.name not in value:
                 raise ValueError(f"{where}.{field.name} is missing")
         hints = _hints(kind)
         return kind(**{key: _convert(value[key], hints[key], f"{where}.{key}") for key in hints if key in value})
@@ -111,5 +116,5 @@ def _is_record(content: dict[str, Any]) -> bool:
 
 
 def _is_whole(value: object) -> bool:
-    """JSON has one kind of number, so a tool may write 1 back as 1.0."""
+    """Whether it is a whole number. JSON has one kind of number, so a tool may write 1 back as 1.0."""
     return type(value) is int or (type(value) is float and value.is_integer())

@@ -13,9 +13,11 @@ import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+_SHOWN_ERROR_CHARACTERS = 400  # the end of what the compiler said. A judgement: a few lines
+
 
 class CannotBuild(Exception):
-    """Its message finishes the sentence "It cannot start: ..."."""
+    """A library could not be compiled. The message finishes the sentence "It cannot start: ..."."""
 
 
 def can_preload() -> bool:
@@ -53,9 +55,10 @@ def compile_library(library: Path, c_files: Iterable[Path], flags: Sequence[str]
     command = [*compiler, *flags, "-o", str(library), *map(str, c_files), "-ldl", "-lpthread"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
+        last_output = done.stderr.strip()[-_SHOWN_ERROR_CHARACTERS:]
         raise CannotBuild(
             f"{compiler[0]} could not compile it. Check that the C library's headers are installed "
-            f"(apt install libc6-dev) and that the disk has room. It said: {done.stderr.strip()[-400:]}"
+            f"(apt install libc6-dev) and that the disk has room. It said: {last_output}"
         )
 
 
@@ -70,7 +73,7 @@ def _cache_folders() -> list[Path]:
 
 
 def _fill_apart(folder: Path, fill: Callable[[Path], None]) -> None:
-    """It is renamed into place, so that two first runs at once are safe."""
+    """Fill a draft and rename it into place, so that two first runs at once are safe."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix="building-") as scratch:
         draft = Path(scratch, "draft")

@@ -26,6 +26,6 @@ def fault_summary(error: BaseException) -> str:
     """What went wrong in our code, and where."""
     if is_on():
         return "\n" + "".join(traceback.format_exception(error)).rstrip()
-    ours = next((each for each in frames.stack_of(error) if frames.is_ours(each["filename"])), None)
+    ours = next((frame for frame in frames.stack_of(error) if frames.is_ours(frame["filename"])), None)
     where = f" at {os.path.basename(ours['filename'])}:{ours['line']}" if ours else ""
     return f"{error!r:.200}{where}."

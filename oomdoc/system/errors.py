@@ -1,4 +1,4 @@
-"""Errors that are the user's to see. Each carries its exit code and is caught once, in `cli.main`."""
+"""Errors that are the user's to see. Each carries its exit code and is caught once, in cli/commands.py."""
 
 from typing import TypeVar
 
@@ -6,13 +6,13 @@ _Error = TypeVar("_Error", bound=BaseException)
 
 
 def with_hint(error: _Error, hint: str) -> _Error:
-    """An error of the user's code, with a next step to show below it."""
+    """Attach a next step to an error of the user's code, to be shown below it."""
     error.oomdoc_hint = hint  # type: ignore[attr-defined]
     return error
 
 
 def models_fault(error: _Error) -> _Error:
-    """An error that we raise in torch's or the model's place. Any other that we raise is taken for a bug of ours."""
+    """Mark an error that we raise in torch's or the model's place. An unmarked one is taken for a bug of ours."""
     error.oomdoc_is_models = True  # type: ignore[attr-defined]
     return error
 

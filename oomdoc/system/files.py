@@ -76,5 +76,5 @@ def relative_path(path: str | Path, folder: str | Path) -> str:
 
 
 def is_stream(path: Path) -> bool:
-    """A pipe or a device, which is written to and never replaced."""
+    """Whether the path is a pipe or a device, which is written to and never replaced."""
     return path.exists() and not path.is_file() and not path.is_dir()

@@ -24,6 +24,8 @@ _NATIVE = re.compile(r"^(\?*|.*\.(c|cc|cpp|cu|cuh|h|hpp|pyx|pxi|so[\d.]*|S))$")
 
 USER, LIBRARY, TORCH, PLUMBING = range(4)  # from the most telling to the least
 
+_MAX_SOURCE_CHARACTERS = 200  # of a line that a report quotes. A judgement: generated code may have huge lines
+
 _start_folder = Path()
 
 
@@ -36,12 +38,15 @@ class Place(NamedTuple):
 
 @functools.lru_cache(maxsize=65536)
 def origin_of(filename: str) -> int:
+    """Whose code a file is: USER, LIBRARY, TORCH, or PLUMBING for oomdoc, Python itself and native code."""
     path = filename.replace("\\", "/")
     if path.startswith(_OWN_FOLDER) or _NATIVE.match(path):
         return PLUMBING
     if installed := _INSTALLED.match(path):
         package = installed[1].split("/")[0]
-        return TORCH if package == "torch" else PLUMBING if package in ("typer", "click") else LIBRARY
+        if package == "torch":
+            return TORCH
+        return PLUMBING if package in ("typer", "click") else LIBRARY
     return PLUMBING if path.startswith(_STANDARD_FOLDER) or _PLUMBING.search(path) else USER
 
 
@@ -51,13 +56,15 @@ def is_ours(filename: str) -> bool:
 
 def telling_frame(frames: Iterable[Frame], at_worst: int = LIBRARY) -> Frame | None:
     """The innermost frame in the user's code or, failing that, in a library. Frames run innermost first."""
-    best, best_origin = None, at_worst + 1
+    best = None
+    best_origin = at_worst + 1
     for frame in frames:
         origin = origin_of(frame["filename"])
         if origin == USER:
             return frame
         if origin < best_origin:
-            best, best_origin = frame, origin
+            best = frame
+            best_origin = origin
     return best
 
 
@@ -68,7 +75,7 @@ def short_path(filename: str) -> str:
 
 
 def show_paths_from_here() -> None:
-    """Before the user's code runs, since it may change folder."""
+    """Make shown paths relative to the present working folder. Call it before the user's code can change folder."""
     global _start_folder
     _start_folder = Path.cwd()
     shown_path.cache_clear()
@@ -106,4 +113,4 @@ def stack_of(error: BaseException) -> list[Frame]:
 
 
 def source_line(filename: str, line: int) -> str | None:
-    return linecache.getline(filename, line).strip()[:200] or None
+    return linecache.getline(filename, line).strip()[:_MAX_SOURCE_CHARACTERS] or None

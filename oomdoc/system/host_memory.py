@@ -23,18 +23,20 @@ class HostMemory:
 
 
 def host_memory(root: Path = Path("/")) -> HostMemory:
-    """Under the tightest limit. psutil knows only the machine's."""
+    """The total and the available RAM under the tightest limit. psutil alone knows only the machine's."""
     machine = psutil.virtual_memory()
     limits = [HostMemory(machine.total, machine.available), *_cgroup_limits(root, machine.total)]
-    return HostMemory(min(each.total_bytes for each in limits), min(each.available_bytes for each in limits))
+    return HostMemory(min(limit.total_bytes for limit in limits), min(limit.available_bytes for limit in limits))
 
 
 def _cgroup_limits(root: Path, machine_bytes: int) -> Iterator[HostMemory]:
-    """Those of this process's group and of each above it. A container sees its own group as the topmost."""
+    """The limits of this process's group and of each above it. A container sees its own group as the topmost."""
     with contextlib.suppress(OSError):
-        for controllers, group in re.findall(r"^\d+:(|memory):/(.*)", (root / "proc/self/cgroup").read_text(), re.M):
+        memberships = (root / "proc/self/cgroup").read_text()
+        for controllers, group in re.findall(r"^\d+:(|memory):/(.*)", memberships, re.M):
             mount, limit_file, use_file, prefix = _CGROUPS[controllers]
-            for folder in (root / mount / each for each in (Path(group), *Path(group).parents)):
+            for level in (Path(group), *Path(group).parents):
+                folder = root / mount / level
                 with contextlib.suppress(OSError, ValueError):  # no such group here, or its limit is "max"
                     limit_bytes = int((folder / limit_file).read_text())
                     if limit_bytes < machine_bytes:
@@ -43,6 +45,6 @@ def _cgroup_limits(root: Path, machine_bytes: int) -> Iterator[HostMemory]:
 
 
 def _page_cache_bytes(folder: Path, prefix: str) -> int:
-    """It counts as used, but the kernel gives it back before it kills anything."""
+    """A group's page cache, which counts as used though the kernel gives it back before it kills anything."""
     sizes = re.findall(rf"^{prefix}(?:in)?active_file (\d+)", (folder / "memory.stat").read_text(), re.M)
     return sum(map(int, sizes))

@@ -34,7 +34,7 @@ def mark_owner(folder: Path, pid: int) -> None:
 
 
 def keep(folder: Path) -> None:
-    """Leave it to the user."""
+    """Leave a folder to the user: without an owner, no later run sweeps it."""
     (folder / _OWNER).unlink(missing_ok=True)
 
 
@@ -59,6 +59,6 @@ def _sweep(parent: Path) -> None:
 
 
 def _process_table() -> str:
-    """Where a process id means something: other hosts and containers may share the folder."""
+    """Name the host and namespace in which our process ids are valid. Others may share the folder."""
     namespace = "/proc/self/ns/pid"
     return f"{platform.node()} {os.readlink(namespace) if os.path.islink(namespace) else ''}"

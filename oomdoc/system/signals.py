@@ -19,13 +19,13 @@ def signal_name(number: int) -> str:
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Apart from Ctrl-C. Under nohup a hang-up is not one of them."""
+    """The signals that ask a program to stop, apart from Ctrl-C. Under nohup a hang-up is not one of them."""
     heeds_hang_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN
     return [signal.SIGTERM, signal.SIGHUP] if heeds_hang_up else [signal.SIGTERM]
 
 
 def scripts_signals() -> list[int]:
-    """All that oomdoc passes on to a script, such as the SIGUSR1 that SLURM sends before a requeue."""
+    """The signals that oomdoc passes on to a script, such as the SIGUSR1 that SLURM sends before a requeue."""
     kept = {getattr(signal, name, None) for name in _NOT_PASSED_ON.split()}
     others = signal.valid_signals() - kept if hasattr(signal, "pthread_sigmask") else set()
     heeded = (number for number in others if signal.getsignal(number) is not signal.SIG_IGN)
@@ -44,7 +44,7 @@ def handled(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iter
 
 @contextlib.contextmanager
 def held_back() -> Iterator[None]:
-    """The script's signals wait until the end of the block, and in a process started in it until `let_through`."""
+    """Block the script's signals meanwhile. A process started in the block inherits that, until `let_through`."""
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_BLOCK, scripts_signals())
     try:

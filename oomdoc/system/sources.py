@@ -9,7 +9,7 @@ from oomdoc.system.errors import UsageError
 from oomdoc.system.files import decode, encoding_of
 from oomdoc.system.units import MIB
 
-MAX_SOURCE_BYTES = 16 * MIB
+MAX_SOURCE_BYTES = 16 * MIB  # a judgement: a larger file is taken for a wrong path, such as one to weights
 
 
 def read_source(path: Path) -> str:

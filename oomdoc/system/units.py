@@ -8,8 +8,8 @@ from oomdoc.system.errors import UsageError
 Shape = tuple[int, ...]
 
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
-MAX_BYTES = 16 * TIB
-MAX_SIDE = 2**31 - 1
+MAX_BYTES = 16 * TIB  # far above any card, so more is taken for a wrong unit
+MAX_SIDE = 2**31 - 1  # the largest signed 32-bit number
 
 # A "6GB" card holds 6 GiB, so both spellings are binary.
 _BYTES_PER_UNIT = {"b": 1, "k": KIB, "m": MIB, "g": GIB, "t": TIB}
@@ -42,16 +42,21 @@ def format_bytes(amount: float) -> str:
     for unit, name in ((TIB, "TiB"), (GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
         if abs(amount) >= unit:
             value = amount / unit
-            return f"{value:.{1 if abs(value) < (99.95 if unit >= GIB else 9.95) else 0}f} {name}"
+            whole_from = 99.95 if unit >= GIB else 9.95  # what would round to 100.0 or 10.0
+            decimals = 1 if abs(value) < whole_from else 0
+            return f"{value:.{decimals}f} {name}"
     return f"{amount:.0f} B"
 
 
 def format_range(low_bytes: int, high_bytes: int) -> str:
     """`7.3 to 8.1 GiB`, or one figure where both read the same."""
-    low, high = format_bytes(low_bytes), format_bytes(high_bytes)
+    low = format_bytes(low_bytes)
+    high = format_bytes(high_bytes)
     if low == high:
         return low
-    return f"{low.split()[0] if low.split()[1] == high.split()[1] else low} to {high}"
+    low_number, low_unit = low.split()
+    _, high_unit = high.split()
+    return f"{low_number} to {high}" if low_unit == high_unit else f"{low} to {high}"
 
 
 def format_shape(shape: Sequence[int]) -> str:

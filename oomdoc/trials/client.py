@@ -28,13 +28,22 @@ from oomdoc.system.signals import signal_name
 from oomdoc.trials.outcome import Outcome
 from oomdoc.trials.protocol import LOADING, NEEDS_FRESH_PROCESS, TrialRequest, WorkerSetup, receive, send
 
+# Of the job's output. Both are judgements: enough to read its messages, without burying the report.
 MAX_OUTPUT_CHARACTERS = 20_000
-_MAX_LINE_BYTES = 4096
+_MAX_LINE_BYTES = 4096  # a longer line is passed on in parts
+_RELAY_SECONDS = 1  # to wait for a killed worker's last output
 _STACK_LINE = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
 
 
 class WorkerClient:
-    """Trials may be asked for from several threads at once."""
+    """Starts the worker for one job on one engine, and turns each request into an `Outcome`.
+
+    `Devices` makes one for each `Runner`, which calls `run`, perhaps from several threads at once. Whoever made it
+    calls `close`, which kills the workers and removes their folders.
+
+    Where trials can be forked there is one worker, started at once, whose replies a thread collects. Elsewhere each
+    trial takes an idle worker, or starts one.
+    """
 
     def __init__(
         self,
@@ -45,8 +54,10 @@ class WorkerClient:
         fixes: tuple[FixEffect, ...] = (),
     ) -> None:
         self.engine = engine
-        self._on_output, self._output_characters = on_output, 0
-        self._ids, self._lock = itertools.count(LOADING + 1), threading.RLock()
+        self._on_output = on_output
+        self._output_characters = 0
+        self._ids = itertools.count(LOADING + 1)
+        self._lock = threading.RLock()
         self._processes: list[subprocess.Popen[bytes]] = []
         self._idle: list[subprocess.Popen[bytes]] = []  # where there is no fork
         self._relays: list[threading.Thread] = []
@@ -67,12 +78,17 @@ class WorkerClient:
             raise
 
     def run(self, trial: TrialRequest) -> Outcome:
-        if self._setup.forks and (status := self._status(LOADING).result()):
-            return self._outcome(LOADING, status, trial)
+        if self._setup.forks:
+            start_status = self._status(LOADING).result()
+            if start_status:  # the worker could not start
+                return self._outcome(LOADING, start_status, trial)
         request = next(self._ids)
         self._guard.start_trial(request)
         try:
-            status = (self._run_in_fork if self._setup.forks else self._run_without_forking)(request, trial)
+            if self._setup.forks:
+                status = self._run_in_fork(request, trial)
+            else:
+                status = self._run_without_forking(request, trial)
         finally:
             self._guard.end_trial(request, [worker.pid for worker in self._processes])
         return self._outcome(request, status, trial)
@@ -95,7 +111,8 @@ class WorkerClient:
                 with self._lock:
                     self._idle.append(process)
                 return 0
-            if (status := process.wait()) != NEEDS_FRESH_PROCESS:
+            status = process.wait()
+            if status != NEEDS_FRESH_PROCESS:
                 break
         return status
 
@@ -110,7 +127,7 @@ class WorkerClient:
         for process in self._processes:
             kill_tree(process)
         for relay in self._relays:
-            relay.join(1)
+            relay.join(_RELAY_SECONDS)
         if hasattr(self, "_launch"):
             self._launch.close(keep_output=False)
         scratch.remove(self._scratch)
@@ -145,6 +162,7 @@ class WorkerClient:
             return self._statuses[request]
 
     def _collect(self, process: "subprocess.Popen[bytes]") -> None:
+        """Hand each reply to the request that waits for it. Once the worker has died, fail all the others."""
         assert process.stdout
         last_status = 0
         with contextlib.suppress(EOFError, OSError, ValueError):
@@ -168,9 +186,11 @@ class WorkerClient:
             self._statuses = defaultdict(failed, self._statuses)
 
     def _relay(self, stream: IO[bytes]) -> None:
+        """Pass the job's output on line by line, up to a limit. Of a progress bar, only its last state is shown."""
         with contextlib.suppress(OSError, ValueError):
             while line := stream.readline(_MAX_LINE_BYTES):
-                before, self._output_characters = self._output_characters, self._output_characters + len(line)
+                before = self._output_characters
+                self._output_characters += len(line)
                 if self._output_characters <= MAX_OUTPUT_CHARACTERS or debug.is_on():
                     self._on_output(line.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2])
                 elif before <= MAX_OUTPUT_CHARACTERS:
@@ -185,7 +205,8 @@ class WorkerClient:
     def _read_outcome(self, request: int, status: int, trial: TrialRequest) -> Outcome:
         with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
             return pickle.loads((self._scratch / f"{request}.outcome").read_bytes())
-        crash, noun = "", self._setup.job.noun
+        noun = self._setup.job.noun
+        crash = ""
         with contextlib.suppress(OSError):
             crash = (self._scratch / f"{request}.crash").read_text(errors="replace")
         if self._host_memory.has_killed and not crash:
@@ -196,12 +217,15 @@ class WorkerClient:
 
 
 def _without_outcome(status: int, crash: str, trial: TrialRequest, noun: str) -> Outcome:
+    """The outcome of a trial that left none, from its exit status and the stack that faulthandler wrote."""
     stack = [{"filename": name, "line": int(line)} for name, line in _STACK_LINE.findall(crash)]
     frame = frames.telling_frame(stack)
     where = ""
     if frame:
         name = frames.short_path(frame["filename"])
-        where = f" at {relative_path(name, Path.cwd()) if os.path.isabs(name) else name}:{frame['line']}"
+        if os.path.isabs(name):
+            name = relative_path(name, Path.cwd())
+        where = f" at {name}:{frame['line']}"
     if crash.startswith("Timeout"):
         seconds = trial.options.timeout_seconds
         return Outcome(

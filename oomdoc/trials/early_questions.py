@@ -1,4 +1,4 @@
-"""Libraries ask for the card's capability as they are imported. That would start CUDA, and then no trial can fork."""
+"""Tell libraries the card's capability as they are imported, without starting CUDA: after that, no trial can fork."""
 
 import functools
 import sys
@@ -13,7 +13,10 @@ from oomdoc.system import frames
 
 
 def answer_until_cuda_starts(card: Card) -> None:
-    """The user's own code is not answered: what it decides may differ from one trial's card to the next."""
+    """Answer `current_device` and `get_device_properties` from `card`, for libraries that are being imported.
+
+    The user's own code is not answered: what it decides may differ from one trial's card to the next.
+    """
 
     def current_device(ask: Callable[[], int]) -> int:
         return 0 if _is_early_question() else ask()
@@ -27,10 +30,14 @@ def answer_until_cuda_starts(card: Card) -> None:
 
 
 class _Properties:
-    """Whatever else is asked of them comes from CUDA. So does everything later, since a library may keep them."""
+    """Stands in for a card's properties, and knows only `major` and `minor`.
+
+    Anything else comes from CUDA. So do those two once CUDA has started, since a library may keep this object.
+    """
 
     def __init__(self, card: Card, ask: Callable[[], Any]) -> None:
-        self._known = dict(zip(("major", "minor"), divmod(card.compute_capability, 10), strict=True))
+        major, minor = divmod(card.compute_capability, 10)
+        self._known = {"major": major, "minor": minor}
         self._ask = ask
 
     def __getattr__(self, name: str) -> Any:
@@ -40,6 +47,7 @@ class _Properties:
 
 
 def _is_early_question() -> bool:
+    """Whether a library asks as it is imported, with no user's code in between, before CUDA has started."""
     if torch.cuda.is_initialized():
         return False
     for frame in frames.live_stack(sys._getframe()):

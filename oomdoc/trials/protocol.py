@@ -15,14 +15,14 @@ from oomdoc.trials.outcome import Outcome
 
 LOADING = 0  # the id under which a worker reports that it has started
 NEEDS_FRESH_PROCESS = 78  # the exit status of a used worker that cannot load the target again
-
+_LENGTH = struct.Struct("<Q")  # of a message, sent before it
 
 Leave = Callable[[Outcome], NoReturn]  # ends a trial from wherever it is
 
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    """What a worker is started for."""
+    """The first message to a worker: the engine and the job that all its trials share."""
 
     engine: Engine
     job: Job
@@ -34,7 +34,10 @@ class WorkerSetup:
 
 @dataclass(frozen=True)
 class TrialRequest:
-    """Without a plan, a trial works one out and measures nothing. A survey only describes the real card."""
+    """Asks a worker for one trial.
+
+    Without a plan, a trial works one out and measures nothing. A survey only describes the real card.
+    """
 
     options: Options
     card: Card | None = None  # a simulated one
@@ -51,7 +54,7 @@ class TrialRequest:
 
 def send(stream: IO[bytes], message: Any) -> None:
     content = pickle.dumps(message)
-    view = memoryview(struct.pack("<Q", len(content)) + content)
+    view = memoryview(_LENGTH.pack(len(content)) + content)
     while view:
         view = view[stream.write(view) :]
     stream.flush()
@@ -69,4 +72,5 @@ def receive(stream: IO[bytes]) -> Any:
             content += part
         return content
 
-    return pickle.loads(exactly(struct.unpack("<Q", exactly(8))[0]))
+    (length_bytes,) = _LENGTH.unpack(exactly(_LENGTH.size))
+    return pickle.loads(exactly(length_bytes))

@@ -17,11 +17,18 @@ from oomdoc.trials.outcome import Outcome
 from oomdoc.trials.protocol import TrialRequest
 from oomdoc.trials.runner import Runner
 
+# Two judgements, which trade a verdict from the real card against the time and RAM that a sure failure would take.
 _HOPELESS_SHARE = 1.25  # of the card, in tensors alone: far beyond any error of the twin's
 _HEAVY_BYTES = GIB  # a job with less in weights and state is quick to build, so the card may as well be asked
 
 
 class RealRunner(Runner):
+    """A runner on a real card.
+
+    `Devices` makes it and, where it can, sets `twin`: a runner on a virtual card of the same size and kind. It calls
+    `survey`, and `keep_within` with the card found, before any trial. A hopeless trial is answered by the twin.
+    """
+
     twin: Runner | None = None
     device_index = 0
 
@@ -33,7 +40,7 @@ class RealRunner(Runner):
         return outcome
 
     def keep_within(self, real: RealCard) -> None:
-        """After the survey."""
+        """Use the card that the survey found: its index, what others hold of it now, and the cap that it needs."""
         self.device_index = real.index
         self.others_at_start_bytes = real.card.other_processes_bytes
         self._cap_bytes = cap_bytes_for(real, self._cap_bytes)
@@ -53,6 +60,7 @@ class RealRunner(Runner):
 
     def _ask(self, trial: TrialRequest) -> Outcome:
         outcome = _with_names(super()._ask(dataclasses.replace(trial, device_index=self.device_index)))
+        # A job that the driver lent RAM to has not fitted the card.
         if not trial.survey and outcome.fits and outcome.real_card and outcome.real_card.spilled_bytes:
             failure = spill_failure(outcome.real_card)
             return dataclasses.replace(outcome, kind=MEMORY, message=failure.message or "", failure=failure)
@@ -64,13 +72,15 @@ def _with_names(outcome: Outcome) -> Outcome:
     if not outcome.real_card:
         return outcome
     others = outcome.real_card.other_processes
-    named = tuple(dataclasses.replace(each, name=nvml.name_of(each.pid)) if each.pid else each for each in others)
+    named = tuple(dataclasses.replace(other, name=nvml.name_of(other.pid)) if other.pid else other for other in others)
     return dataclasses.replace(outcome, real_card=dataclasses.replace(outcome.real_card, other_processes=named))
 
 
 def cap_bytes_for(real: RealCard, asked_bytes: int | None) -> int | None:
-    """Unified memory always has a cap, since nothing else stops a job before the machine freezes."""
-    return min(asked_bytes or real.card.total_bytes, real.card.total_bytes) if real.is_unified else asked_bytes
+    """The cap for a card. Unified memory always has one, since nothing else stops a job before the machine freezes."""
+    if not real.is_unified:
+        return asked_bytes
+    return min(asked_bytes or real.card.total_bytes, real.card.total_bytes)
 
 
 def usable_choice(choice: Choice, options: Options) -> Choice:
@@ -86,7 +96,7 @@ def usable_choice(choice: Choice, options: Options) -> Choice:
         return dataclasses.replace(choice, cap_bytes=cap_bytes_for(real, choice.cap_bytes)) if real else choice
     if not options.gpu and asked.real_card:  # the script may pick another card for itself
         others = (_survey(choice, options, index) for index in itertools.count(1))
-        if next(each for each in others if each.kind != UNUSABLE).fits:
+        if next(other for other in others if other.kind != UNUSABLE).fits:
             return choice
     return twin_of(choice, options, asked.message, asked.real_card)
 

@@ -12,11 +12,17 @@ from oomdoc.system import frames
 
 
 class Baseline:
-    """A process as it was before any of the user's code. Libraries stay imported: that is the time saved."""
+    """A process's state before any of the user's code.
+
+    A worker that cannot fork makes one before its first trial, and calls `restore` after each. Libraries stay
+    imported: that is the time saved.
+    """
 
     def __init__(self) -> None:
         self._packages = {name.partition(".")[0] for name in sys.modules}
-        self._path, self._folder, self._environment = list(sys.path), os.getcwd(), dict(os.environ)
+        self._path = list(sys.path)
+        self._folder = os.getcwd()
+        self._environment = dict(os.environ)
         self._patch_count = patches.count()
         self._hooks = [(hooks, dict(hooks)) for hooks in global_hook_tables()]
 

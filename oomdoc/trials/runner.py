@@ -19,7 +19,9 @@ from oomdoc.trials.client import WorkerClient
 from oomdoc.trials.outcome import Outcome
 from oomdoc.trials.protocol import TrialRequest
 
-_MAX_PARALLEL_TRIALS = 6
+_MAX_PARALLEL_TRIALS = 6  # a judgement: more would finish a search sooner, but each holds a job in the host's RAM
+# Trials on a real card stop once other processes have grown by more than both of these. They are judgements, which
+# trade noticing a newcomer against stopping for noise.
 _DISTURBING_SHARE = 0.02  # of the card
 _CONTEXT_GROWTH_BYTES = 384 * MIB  # where NVML refuses, our own context's growth looks like another process
 
@@ -31,17 +33,23 @@ class Listener:
 
 
 def measured(outcome: Outcome) -> Outcome:
-    """The outcome, if it says anything about memory."""
+    """Return the outcome if it says anything about memory, and otherwise raise its message as an error."""
     if outcome.kind in (FITS, MEMORY, INDEX):
         return outcome
     raise (UsageError if outcome.kind == USAGE else MeasureError)(outcome.message)
 
 
 class Runner:
-    """Runs trials of one plan on one engine."""
+    """Runs trials of one job on one engine, and remembers their outcomes.
+
+    `Devices` makes one for each engine in use. It sets `card`, gets a plan from one runner's `make_plan`, and sets
+    `plan`. The search and the fixes then call `run`, from several threads if they like: a real card takes one trial at
+    a time. `notes` and `points_for` are for the report. The runner does not close its client.
+    """
 
     def __init__(self, client: WorkerClient, listener: Listener, cap_bytes: int | None = None) -> None:
-        self.client, self.engine = client, client.engine
+        self.client = client
+        self.engine = client.engine
         self.is_real = client.engine.is_real
         self.card: Card
         self.plan: Plan | None = None
@@ -49,7 +57,8 @@ class Runner:
         self.others_at_start_bytes = 0
         self.disturbance: str | None = None
         self.tried: list[tuple[Options, TrialPoint]] = []
-        self._listener, self._cap_bytes = listener, cap_bytes
+        self._listener = listener
+        self._cap_bytes = cap_bytes
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._slots = threading.Semaphore(1 if self.is_real else min(cores, _MAX_PARALLEL_TRIALS))
         self._lock = threading.Lock()
@@ -67,7 +76,7 @@ class Runner:
 
     def points_for(self, options: Options) -> tuple[TrialPoint, ...]:
         """The trials on its own card that differ from these options only in batch and size, smallest first."""
-        points = {point for each, point in self.tried if _without_knobs(each) == _without_knobs(options)}
+        points = {point for tried, point in self.tried if _without_knobs(tried) == _without_knobs(options)}
         return tuple(sorted(points, key=lambda point: (point.size or (), point.batch)))
 
     def on_card_and_whole(self, options: Options) -> tuple[Outcome, Outcome]:
@@ -80,8 +89,12 @@ class Runner:
     def run(
         self, options: Options, card: Card | None = None, detailed: bool = False, snapshot: bool = False
     ) -> Outcome:
-        """A trial is never run twice, and a detailed one serves for a plain one."""
-        simulated, cap_bytes = None if self.is_real else with_nccl(card or self.card, options), self._cap_bytes
+        """Run a trial on `card`, or else on this runner's own.
+
+        An outcome is remembered, so no trial runs twice, and a detailed one serves for a plain one.
+        """
+        simulated = None if self.is_real else with_nccl(card or self.card, options)
+        cap_bytes = self._cap_bytes
         if self.is_real and nccl_bytes(options):
             cap_bytes = max(1, self.card.total_bytes - self.card.other_processes_bytes - nccl_bytes(options))
         trial = TrialRequest(options, simulated, cap_bytes, self.plan, detailed, quiet=True, snapshot=snapshot)
@@ -114,7 +127,7 @@ class Runner:
         return outcome
 
     def _ask_watching_growth(self, trial: TrialRequest) -> Outcome:
-        """Once a job's memory has been seen to grow, its trials are all watched: only they can follow a leak."""
+        """Run a trial, watched if the job's memory has ever been seen to grow: only then can it follow a leak."""
         outcome = self._ask(dataclasses.replace(trial, detailed=trial.detailed or self._has_grown))
         if outcome.kind == GROWS:
             self._has_grown = True
@@ -134,6 +147,7 @@ class Runner:
         return outcome
 
     def _checked_for_newcomers(self, outcome: Outcome) -> Outcome:
+        """Note whether another process has come onto the card. A failure is then no verdict on the job."""
         card = outcome.real_card and outcome.real_card.card
         grown_bytes = card.other_processes_bytes - self.others_at_start_bytes if card else 0
         if not card or grown_bytes <= max(_DISTURBING_SHARE * card.total_bytes, _CONTEXT_GROWTH_BYTES):
@@ -149,11 +163,9 @@ def _counting_nccl(outcome: Outcome, options: Options) -> Outcome:
     """Add the allowance to a trial on a real card, which measured its own context."""
     outcome = dataclasses.replace(outcome, context_bytes=outcome.context_bytes + nccl_bytes(options))
     parts = outcome.breakdown
-    return (
-        outcome.with_breakdown(parts.with_overheads(parts.peak.reserved_bytes, outcome.context_bytes))
-        if parts
-        else outcome
-    )
+    if not parts:
+        return outcome
+    return outcome.with_breakdown(parts.with_overheads(parts.peak.reserved_bytes, outcome.context_bytes))
 
 
 def _without_knobs(options: Options) -> Options:

@@ -64,7 +64,7 @@ def survey_at_first_use(default_index: int, leave: Callable[[Outcome], NoReturn]
 
 
 def _from_outside(index: int) -> RealCard | None:
-    """A card's properties need no context on it, only a driver that works."""
+    """Describe a card that torch cannot use. Its properties need no context on it, only a driver that works."""
     with contextlib.suppress(RuntimeError, AssertionError):
         found = torch.cuda.get_device_properties(index)
         return RealCard(card_like(found.name, found.major * 10 + found.minor, found.total_memory))

@@ -26,8 +26,9 @@ from oomdoc.watcher.steps.tracker import StepTracker
 from oomdoc.watcher.watcher import Watcher
 
 _MAX_EVENTS = 2_000_000  # a trial is short, so its history can hold every step of even a very large model
-_WARNING_SECONDS = 1  # before the worker ends a trial that has not ended itself
+_WARNING_SECONDS = 1  # how long before the worker's watchdog a trial times itself out, so as to say how far it got
 _USABLE_SHARE = 0.95  # of the card, for a projected leak: tensors that arrive one by one leave holes between them
+_SLIGHT_LEAK_PERCENT = 1  # of the peak. A judgement: a projection that adds no more does not overturn a trial that fit
 _NOTHING_ON_GPU = "The script put nothing on the GPU. Check that it calls .cuda() or .to('cuda') in its own process."
 
 
@@ -125,7 +126,12 @@ class Trial:
             notes=(*summary.notes, *meter.notes()),
         )
         if self._watcher:
-            ended = "error" if error else "finished" if has_finished else "step_limit"
+            if error:
+                ended = "error"
+            elif has_finished:
+                ended = "finished"
+            else:
+                ended = "step_limit"
             outcome = self._with_case(outcome, self._watcher, ended, error, was_caught)
         return self._with_real_card(outcome)
 
@@ -150,11 +156,11 @@ class Trial:
         return self._with_projection(outcome, leaked_bytes) if outcome.fits and leaked_bytes else outcome
 
     def _with_projection(self, outcome: Outcome, leaked_bytes: int) -> Outcome:
-        """Judge the steps that were left out."""
+        """Decide whether the job would still fit after the steps that were left out, in which its leak goes on."""
         real = self._tracker.meter.describe()
         card = capped(real.card, self._request.cap_bytes) if real else self._request.card
         assert card
-        is_slight = leaked_bytes <= self._figures.allocated_bytes // 100
+        is_slight = leaked_bytes <= self._figures.allocated_bytes * _SLIGHT_LEAK_PERCENT // 100
         if is_slight or outcome.allocated_bytes <= _USABLE_SHARE * card.usable_bytes:
             return dataclasses.replace(outcome, reserved_bytes=min(outcome.reserved_bytes, card.usable_bytes))
         message = f"What the job keeps would add {format_bytes(leaked_bytes)} in the steps that follow."
@@ -190,7 +196,7 @@ class Trial:
             return outcome
 
     def _time_out(self) -> None:
-        """In a thread of its own: say where the job is, and how far it got."""
+        """Leave with a timeout that says where the job is and how far it got. It runs in the timer's thread."""
         tracker = self._tracker
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         file, line = frames.location(frames.telling_frame(frames.live_stack(frame)))

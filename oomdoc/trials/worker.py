@@ -34,9 +34,11 @@ from oomdoc.system import debug, frames
 from oomdoc.trials.outcome import Outcome
 from oomdoc.trials.protocol import LOADING, NEEDS_FRESH_PROCESS, Leave, TrialRequest, WorkerSetup, receive, send
 
-_TOUCHED_CUDA = 77  # an exit status
-_POLL_SECONDS = 0.005
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # while libraries are imported
+_TOUCHED_CUDA = 77  # the exit status of a process whose preloading started CUDA, so that it cannot fork trials
+_POLL_SECONDS = 0.005  # between checks for trials that have ended. Short, since the wait adds to each trial's time
+# The garbage collector's threshold while the job is preloaded. A judgement: imports make many objects and little
+# garbage, so frequent collections would only cost time.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 class _TrialEnded(BaseException):
@@ -47,13 +49,27 @@ class _TrialEnded(BaseException):
 
 
 class Worker:
+    """Serves one `WorkerClient`'s requests, from the start of this process to its end.
+
+    The module's `main` makes one from the first message and calls `Worker.main`, which goes through these stages:
+
+    1. `_serve_without_loading` runs surveys, until a request asks to load the job.
+    2. It forks a server, `_serve_after`, which preloads the job. If that starts CUDA, the server exits and another
+       preloads less: only the job's libraries, and at last nothing.
+    3. The server forks a `Trial` for each request, until the client has gone.
+
+    Where trials cannot be forked, `_serve_without_forking` takes the place of all three.
+    """
+
     def __init__(self, setup: WorkerSetup, requests: IO[bytes], replies: IO[bytes]) -> None:
         gc.disable()  # importing torch makes millions of objects, and no garbage
         from oomdoc.compat.modules import import_compiler
 
         import_compiler()
         importlib.import_module("oomdoc.trials.trial")  # once, and not in every fork
-        self._setup, self._requests, self._replies = setup, requests, replies
+        self._setup = setup
+        self._requests = requests
+        self._replies = replies
         self._loading_id = LOADING  # the request that hears how the loading went
         self._job = setup.job.open(setup.engine, setup.options, setup.fixes)
         setup.engine.prepare()
@@ -78,7 +94,7 @@ class Worker:
             pid = os.fork()
             if not pid:
                 self._serve_after(preload)
-            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            status = _wait_for(pid)
             if status != _TOUCHED_CUDA:
                 break
             guard.forget_writes()  # that code runs again
@@ -86,7 +102,11 @@ class Worker:
             send(self._replies, (self._loading_id, status or 1))
 
     def _serve_without_loading(self) -> tuple[int, Card | None]:
-        """Until it is asked to load. If Python's own start-up has started the driver, no fork can use it."""
+        """Serve requests until one asks to load the job, and return its id and card.
+
+        If Python's own start-up has started the driver, no fork can use it. Then each trial gets a new Python, and
+        this never returns.
+        """
         must_spawn = self._setup.engine.has_touched_device()
         while True:
             request, trial = receive(self._requests)
@@ -97,7 +117,8 @@ class Worker:
             elif must_spawn:
                 send(self._replies, (request, self._spawn(request, trial)))
             else:
-                send(self._replies, (request, os.waitstatus_to_exitcode(os.waitpid(self._fork(request, trial), 0)[1])))
+                pid = self._fork(request, trial)
+                send(self._replies, (request, _wait_for(pid)))
 
     def _say_loaded(self, request: int) -> None:
         self._path(request, "outcome").write_bytes(pickle.dumps(Outcome(FITS)))
@@ -119,16 +140,18 @@ class Worker:
             return process.wait()
 
     def _preload_job(self) -> None:
+        """Load the job, and list the libraries that it imported in case `_preload_libraries` has to take over."""
         from oomdoc.compat import cuda
 
-        known, pid = set(sys.modules), os.getpid()
+        known = set(sys.modules)
+        pid = os.getpid()
 
         def list_libraries() -> None:
             names = (name for name, module in list(sys.modules.items()) if name not in known and _is_installed(module))
             self._path(LOADING, "libraries").write_text("\n".join(names))
 
         def give_up() -> None:
-            """Before anything is put on a card whose cap is not set yet."""
+            """Exit as CUDA starts, before anything is put on a card whose cap is not set yet."""
             if os.getpid() == pid:
                 list_libraries()
                 os._exit(_TOUCHED_CUDA)
@@ -146,9 +169,10 @@ class Worker:
                 importlib.import_module(name)
 
     def _serve_after(self, preload: Callable[[], None]) -> NoReturn:
+        """Preload, then fork a trial for each request. Exits with `_TOUCHED_CUDA` if preloading started CUDA."""
         from oomdoc.trials.errors import outcome_of_error
 
-        self._arm(self._loading_id, self._setup.options.timeout_seconds)
+        self._start_watchdog(self._loading_id, self._setup.options.timeout_seconds)
         thresholds = gc.get_threshold()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         try:
@@ -189,7 +213,9 @@ class Worker:
     def _serve_without_forking(self) -> NoReturn:
         from oomdoc.trials import reuse
 
-        baseline, output, is_used = reuse.Baseline(), os.dup(2), False
+        baseline = reuse.Baseline()
+        output = os.dup(2)  # to restore after a quiet trial
+        is_used = False
         while True:
             request, trial = receive(self._requests)
             if trial.loads:  # each trial does that for itself
@@ -227,7 +253,7 @@ class Worker:
                 raise _TrialEnded(outcome)
             self._exit_with(request, stamped(outcome))
 
-        self._arm(request, trial.options.timeout_seconds)
+        self._start_watchdog(request, trial.options.timeout_seconds)
         guard.enter_trial(request)
         if trial.quiet and not debug.is_on():
             with open(os.devnull, "wb") as nowhere:
@@ -250,7 +276,7 @@ class Worker:
                 self._job.run_unwatched()
         return survey(trial.device_index)
 
-    def _arm(self, request: int, timeout_seconds: float) -> None:
+    def _start_watchdog(self, request: int, timeout_seconds: float) -> None:
         """Leave the stack in a file if this process crashes or hangs."""
         file = self._path(request, "crash").open("wb")  # faulthandler keeps it open until the next one
         faulthandler.enable(file)
@@ -263,10 +289,13 @@ class Worker:
             os._exit(0)
 
     def _report(self, request: int, outcome: Outcome) -> None:
+        """Write the outcome's file, and kill the processes that the trial started."""
         _flush()
         with contextlib.suppress(OSError):  # oomdoc says so when the file is missing
             self._path(request, "outcome").write_bytes(pickle.dumps(outcome))
-        for child in psutil.Process().children(recursive=True) if _has_children() else ():
+        if not _has_children():
+            return
+        for child in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 child.kill()
 
@@ -274,8 +303,17 @@ class Worker:
         return Path(self._setup.scratch, f"{request}.{kind}")
 
 
+def _wait_for(pid: int) -> int:
+    """Wait for a child to end, and return its exit status."""
+    _, wait_status = os.waitpid(pid, 0)
+    return os.waitstatus_to_exitcode(wait_status)
+
+
 def _rebuild_thread_pool() -> None:
-    """After a fork torch does this on first use, without a lock. With two cards, two autograd threads race to it."""
+    """Rebuild torch's thread pool at once after a fork.
+
+    torch would do it on first use, without a lock. With two cards, two autograd threads race to it.
+    """
     import torch
 
     torch.set_num_threads(torch.get_num_threads())
@@ -288,7 +326,7 @@ def _flush() -> None:
 
 
 def _has_children() -> bool:
-    """Cheaper than listing them."""
+    """Whether this process may have children. Asking is cheaper than listing them."""
     try:
         return not hasattr(os, "WNOHANG") or bool(os.waitpid(-1, os.WNOHANG))
     except ChildProcessError:
@@ -301,7 +339,9 @@ def _is_installed(module: object) -> bool:
 
 
 def main() -> None:
-    requests, replies = open(os.dup(0), "rb", buffering=0), open(os.dup(1), "wb", buffering=0)  # noqa: SIM115
+    # The protocol moves to descriptors of its own, so that the job's reading and printing cannot disturb it.
+    requests = open(os.dup(0), "rb", buffering=0)  # noqa: SIM115
+    replies = open(os.dup(1), "wb", buffering=0)  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     frames.show_paths_from_here()

@@ -20,7 +20,7 @@ def _start_guard(here):  # type: (str) -> None
 
 def _main():  # type: () -> None
     here = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [each for each in sys.path if os.path.abspath(each) != here]
+    sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != here]
     if sys.version_info >= (3, 10):  # noqa: UP036
         _start_guard(here)
     ours = sys.modules.pop(__name__)

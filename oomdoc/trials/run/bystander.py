@@ -12,7 +12,7 @@ import time
 
 from oomdoc.system import signals
 
-_SAME_SENDING_SECONDS = 0.25  # a scheduler signals a job's processes one after another
+_SAME_SENDING_SECONDS = 0.25  # a judgement: a scheduler signals a job's processes one after another
 _REPORT_EACH_SIGNAL = """
 import os, signal, sys, threading, time
 def report():
@@ -25,7 +25,7 @@ os._exit(0)
 
 
 class Bystander:
-    """`Supervisor` makes one while signals are held back, asks it about each signal, and closes it at the end."""
+    """The idle process. `Supervisor` makes one while signals are held back, asks it about each, and closes it."""
 
     def __init__(self) -> None:
         numbers = [str(int(number)) for number in signals.scripts_signals()]
@@ -39,7 +39,8 @@ class Bystander:
         assert reports
         while self._heard_at.pop(number, 0) < got_at - _SAME_SENDING_SECONDS:
             seconds_left = max(0, got_at + _SAME_SENDING_SECONDS - time.time())
-            report = reports.readline().split() if select.select([reports], [], [], seconds_left)[0] else None
+            readable, _, _ = select.select([reports], [], [], seconds_left)
+            report = reports.readline().split() if readable else None
             if not report:
                 return False
             self._heard_at[int(report[0])] = float(report[1])

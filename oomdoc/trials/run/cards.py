@@ -12,15 +12,15 @@ from oomdoc.trace.uncertainty import with_bounds
 from oomdoc.watcher.cards import CardUse
 from oomdoc.watcher.conclusion import with_figures
 
-_OF_ONE_CARD = (
+_CARD_FIELDS = (
     "device", "peak", "categories", "steps_peak", "steps_categories", "modules", "lines", "tensors", "timeline",
     "holders",
 )  # fmt: skip
-_ABOUT_ONE_CARD = ("card_full", "fragmentation", "other_process")
+_CARD_FINDING_KINDS = ("card_full", "fragmentation", "other_process")
 
 
 def with_other_cards(record: Record, own_index: int, uses: Sequence[CardUse], choice: Choice) -> Record:
-    """`record` is about the card on which the first model ran."""
+    """Merge the other cards' use into `record`, which is about the card on which the first model ran."""
     if not uses:
         return record
     assert record.device and record.peak
@@ -33,14 +33,15 @@ def with_other_cards(record: Record, own_index: int, uses: Sequence[CardUse], ch
     failed = next((card for card in cards if not card.fits), None)
     if own_peak.reserved_bytes or not cards or (not record.fits and not failed):
         own = _about_card(record, fits=bool(record.fits or failed))
-        cards.append(dataclasses.replace(own, **{name: getattr(record, name) for name in _OF_ONE_CARD}))
+        cards.append(dataclasses.replace(own, **{name: getattr(record, name) for name in _CARD_FIELDS}))
     first = max(cards, key=lambda card: (not card.fits, card.peak.device_bytes if card.peak else 0))
     others = sorted((card for card in cards if card is not first), key=_index)
     if failed:
-        findings = [each for each in findings if each.kind not in _ABOUT_ONE_CARD]
-        findings += [] if any(not each.caution for each in findings) else [_card_full(failed, others)]
+        findings = [finding for finding in findings if finding.kind not in _CARD_FINDING_KINDS]
+        if all(finding.caution for finding in findings):
+            findings.append(_card_full(failed, others))
     assert first.peak
-    figures = {name: getattr(first, name) for name in _OF_ONE_CARD}
+    figures = {name: getattr(first, name) for name in _CARD_FIELDS}
     figures["peak"] = dataclasses.replace(first.peak, host_bytes=own_peak.host_bytes)
     others = [_without_host_bytes(card) for card in others]
     failure = failed.failure if failed else record.failure
@@ -52,23 +53,24 @@ def _index(card: Record) -> int:
 
 
 def _without_host_bytes(card: Record) -> Record:
-    """They are the process's, and are given once."""
+    """Clear a card's host bytes: they are the process's, and only the leading card gives them."""
     return dataclasses.replace(card, peak=card.peak and dataclasses.replace(card.peak, host_bytes=0))
 
 
 def _is_another_ranks(use: CardUse, own_index: int) -> bool:
-    """A rank that computes on several cards has them on purpose."""
+    """Whether this rank only put memory on another rank's card. If it computes there, it has the card on purpose."""
     count = os.environ.get("LOCAL_WORLD_SIZE", "")
     return count.isdigit() and max(use.meter.index, own_index) < int(count) and not use.has_computed
 
 
 def _about_card(record: Record, fits: bool) -> Record:
-    """It has no `run`, which would call it healthy though no fault was looked for there."""
+    """An empty record for one card. It has no `run`, which would call it healthy though no fault was looked for."""
     return Record(command="run", engine=record.engine, versions=record.versions, fits=fits)
 
 
 def _record_of(record: Record, use: CardUse, choice: Choice) -> Record:
-    index, parts = use.meter.index, use.parts
+    index = use.meter.index
+    parts = use.parts
     device: Device = dataclasses.replace(choice.device_as_found(use.meter.describe(), index), index=index)
     failure = None
     if use.requested_bytes and record.failure:
@@ -88,9 +90,9 @@ def _record_of(record: Record, use: CardUse, choice: Choice) -> Record:
 
 def _card_full(failed: Record, others: Sequence[Record]) -> Finding:
     assert failed.failure
-    largest = next(each for each in failed.categories if each.name not in ("cache", "context"))
+    largest = next(category for category in failed.categories if category.name not in ("cache", "context"))
     room_bytes = sum(
-        (each.device.usable_bytes or 0) - each.peak.reserved_bytes for each in others if each.device and each.peak
+        (card.device.usable_bytes or 0) - card.peak.reserved_bytes for card in others if card.device and card.peak
     )
     return Finding(
         "card_full",

@@ -24,7 +24,7 @@ from oomdoc.system.signals import signal_name
 from oomdoc.trials.run.script import ScriptJob
 from oomdoc.trials.run.supervisor import Supervisor
 
-_MAX_DIVERTED_FILES = 50
+_MAX_DIVERTED_FILES = 50  # named in a record. A judgement, since a script may write thousands
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ def run_script(request: Request, choice: Choice, should_stop: Callable[[], bool]
         scratch = make_folder("run-")
         cleanup.callback(remove, scratch)
         snapshot_path = scratch / "snapshot" if request.snapshot_path else None
+        # With a cap the job is fuller than its card says, and a snapshot is read without oomdoc's help.
+        needs_every_stack = request.records_every_step or choice.cap_bytes or snapshot_path
         job = ScriptJob(
             command=request.command,
             is_module=request.is_module,
             choice=dataclasses.replace(choice, index=0),
             max_steps=request.max_steps,
-            # With a cap the job is fuller than its card says, and a snapshot is read without oomdoc's help.
-            may_sample_stacks=choice.engine.is_real
-            and not (request.records_every_step or choice.cap_bytes or snapshot_path),
+            may_sample_stacks=choice.engine.is_real and not needs_every_stack,
             record_path=scratch / "record",
             snapshot_path=snapshot_path,
             owner_pid=os.getpid(),
@@ -97,6 +97,7 @@ def _visible_device(index: int) -> str:
 
 
 def _read_record(job: ScriptJob, status: int, supervisor: Supervisor) -> Record:
+    """The record that the script's process left, or else an empty one with a note that says why there is none."""
     result = None
     with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
         result = pickle.loads(job.record_path.read_bytes())
@@ -122,12 +123,19 @@ def _read_record(job: ScriptJob, status: int, supervisor: Supervisor) -> Record:
 
 
 def _completed(record: Record, status: int, launch: Launch) -> Record:
+    """Add what only oomdoc's own process knows: the exit code, and what the guard prevented."""
     assert record.run
     prevented = launch.guard.prevented() if launch.guard else Prevented()
     diverted = [relative_path(path, Path.cwd()) for path in prevented.files[:_MAX_DIVERTED_FILES]]
+    if record.run.ended == "step_limit":
+        exit_code = 0
+    elif status < 0:
+        exit_code = 128 - status  # as a shell reports a signal
+    else:
+        exit_code = status
     run = dataclasses.replace(
         record.run,
-        exit_code=0 if record.run.ended == "step_limit" else 128 - status if status < 0 else status,
+        exit_code=exit_code,
         diverted_files=tuple(diverted),
         diverted_bytes=prevented.written_bytes,
         output_folder=str(launch.guard.folder) if launch.guard and diverted else None,

@@ -1,4 +1,4 @@
-"""A script's tie to the oomdoc that started it, which holds whatever the script does with signals."""
+"""End a script when the oomdoc that started it has gone, whatever the script does with signals."""
 
 import _thread
 import contextlib
@@ -18,7 +18,10 @@ _KILL = getattr(signal, "SIGKILL", signal.SIGTERM)  # on Windows the second kill
 
 
 def hold(owner_pid: int, last_call: Path, on_last_call: Callable[[], None]) -> None:
-    """End this process and its children when the owner has gone."""
+    """Start a thread that ends this process and its children when the owner has gone.
+
+    It also calls `on_last_call`, in a further thread, when the file `last_call` appears.
+    """
     parent_pid = os.getppid()
 
     def watch() -> None:

@@ -16,13 +16,24 @@ from oomdoc.record.schema import Record
 from oomdoc.system import scratch
 from oomdoc.system.files import write_atomically
 
+# How long to wait for a rank that may never answer. A judgement: a fuller report against a later exit.
 _PATIENCE_SECONDS = 60
 _POLL_SECONDS = 0.1
 
 
 class Ranks:
+    """One rank's part in pooling the records, through files in a folder that the launcher's ranks share.
+
+    The `run` command makes one before the script starts, if `are_present`. The supervisor polls `has_one_failed` while
+    the script runs, and the command calls `report_once` at the end.
+
+    Each rank writes `RANK.present` and later `RANK.json`, and `failed` if its script did. The first to make `claimed`
+    delivers the report, and then makes `reported`.
+    """
+
     def __init__(self) -> None:
-        self.rank, self.is_first = int(os.environ["RANK"]), os.environ["LOCAL_RANK"] == "0"
+        self.rank = int(os.environ["RANK"])
+        self.is_first = os.environ["LOCAL_RANK"] == "0"
         self._count = int(os.environ["LOCAL_WORLD_SIZE"])
         launcher = _launcher()
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
@@ -40,11 +51,17 @@ class Ranks:
         return all(map(str.isdigit, values)) and int(values[-1]) > 1
 
     def has_one_failed(self) -> bool:
-        """torchrun would stop the other ranks now, but the one that failed is waiting for their records."""
+        """Whether a rank has failed, so that the others should stop.
+
+        torchrun would stop them, but the one that failed has not exited: it is waiting for their records.
+        """
         return (self._folder / "failed").exists()
 
     def report_once(self, record: Record, deliver: Callable[[Record], None]) -> None:
-        """No rank returns before the report is out, since torchrun kills the rest when one exits with an error."""
+        """Add this rank's record to the pool, and deliver them all if this rank is the first to claim the report.
+
+        No rank returns before the report is out, since torchrun kills the rest when one exits with an error.
+        """
         assert record.run
         try:
             write_atomically(self._folder / f"{self.rank}.json", record_json.dumps(record))
@@ -62,7 +79,7 @@ class Ranks:
         return len(list(self._folder.glob(pattern))) >= self._count
 
     def _are_all_well(self) -> bool:
-        """Then those without a record are still saving or evaluating, which may take any time."""
+        """Whether all ranks are here and none has failed. One without a record may then be saving, for any time."""
         return self._has_all("*.present") and not self.has_one_failed()
 
     def _claim_report(self) -> bool:
@@ -75,13 +92,13 @@ class Ranks:
     def _report(self, deliver: Callable[[Record], None]) -> None:
         try:
             records = sorted(map(record_json.load, self._folder.glob("*.json")), key=_urgency)
-            others = sorted(records[1:], key=lambda each: each.rank or 0)
+            others = sorted(records[1:], key=lambda record: record.rank or 0)
             deliver(dataclasses.replace(records[0], others=tuple(others)))
         finally:
             (self._folder / "reported").touch()
 
     def _leave(self) -> None:
-        """Only the last removes the folder: a rank that met it half removed would claim the report again."""
+        """Sign off. Only the last rank removes the folder: one that met it half removed would report again."""
         self._presence.unlink(missing_ok=True)
         with contextlib.suppress(FileNotFoundError):  # two may leave at once
             if not any(self._folder.glob("*.present")):
@@ -100,11 +117,16 @@ def _launcher() -> psutil.Process:
     """The nearest ancestor that is no part of this rank, as a shell script or a Windows venv's python.exe is."""
     process = psutil.Process(os.getppid())
     with contextlib.suppress(psutil.Error):
-        while process.environ().get("LOCAL_RANK") == os.environ["LOCAL_RANK"] and (parent := process.parent()):
+        while process.environ().get("LOCAL_RANK") == os.environ["LOCAL_RANK"]:
+            parent = process.parent()
+            if not parent:
+                break
             process = parent
     return process
 
 
 def _urgency(record: Record) -> tuple[bool, bool, int, int]:
+    """A sort key that puts first a rank that ran out, then one with a fault, then the fullest."""
     is_healthy = all(finding.caution for finding in record.findings)
-    return record.fits is not False, is_healthy, -(record.peak.device_bytes if record.peak else 0), record.rank or 0
+    peak_bytes = record.peak.device_bytes if record.peak else 0
+    return record.fits is not False, is_healthy, -peak_bytes, record.rank or 0

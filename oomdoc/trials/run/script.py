@@ -25,8 +25,12 @@ if TYPE_CHECKING:
     from oomdoc.trials.run.session import Session
     from oomdoc.watcher.stack_sampling import StackSampling
 
-_SAME_SIGNAL_SECONDS = 1.0  # one that is sent to each process by name also comes through oomdoc
-_STEP_SECONDS = 3.0  # how long a last call waits for the end of a step
+# These times are judgements.
+_SAME_SIGNAL_SECONDS = 1.0  # two signals this close are one: sent to each process by name, it also comes through oomdoc
+_STEP_SECONDS = 3.0  # how long a last call waits for the end of a step. Well within the supervisor's REPORT_SECONDS
+_INTERRUPTED_SECONDS = 60  # a script that ends this soon after a signal is taken to have been ended by it
+
+_MAX_CHAINED_ERRORS = 10  # a bound, since an error's causes may form a cycle
 
 
 @dataclass(frozen=True)
@@ -47,10 +51,19 @@ class _Stop(SystemExit):
 
 
 class _Script:
+    """Runs the user's script under a `Session`, and writes its record once.
+
+    `main` makes one and calls `run`. When the script imports torch, `_on_torch` prepares the engine. When it starts
+    CUDA, `_start_watching` makes the session. The record is written by whichever comes first: the script's end or
+    error, the step limit, a signal, or the supervisor's last call. A script that never starts CUDA leaves none.
+    """
+
     def __init__(self, job: ScriptJob) -> None:
-        self._job, self._pid = job, os.getpid()
+        self._job = job
+        self._pid = os.getpid()
         self._session: Session | None = None
-        self._has_concluded = self._has_last_call = False
+        self._has_concluded = False
+        self._has_last_call = False
         self._concluding = threading.RLock()
         self._signals = [signal.SIGINT, *signals.stop_signals()]
         self._signalled_at = -_SAME_SIGNAL_SECONDS
@@ -93,7 +106,11 @@ class _Script:
             self._session = Session(meter, choice, self._on_step, stack_sampling)
 
     def _on_last_call(self) -> None:
-        """In a thread of its own. Between steps is the safer moment, but the script may take no more of them."""
+        """Write the record before oomdoc kills the script. It runs in a thread of its own.
+
+        It first leaves time for `_on_step` to do so, since between steps is the safer moment. But the script may take
+        no more of them.
+        """
         self._has_last_call = True
         time.sleep(_STEP_SECONDS)
         self._write_record("interrupted", None)
@@ -127,7 +144,8 @@ class _Script:
     def _conclude(self, ended: str, error: BaseException | None) -> None:
         if self._has_concluded or not self._session or os.getpid() != self._pid:
             return
-        if time.monotonic() - self._signalled_at < 60 and self._signalled_at > 0:
+        was_signalled = self._signalled_at > 0
+        if was_signalled and time.monotonic() - self._signalled_at < _INTERRUPTED_SECONDS:
             ended = "interrupted"  # though the script, like Lightning, may have turned that into an exit
         for number in self._signals:
             signal.signal(number, signal.SIG_IGN)
@@ -141,7 +159,8 @@ class _Script:
                 return
             from oomdoc.trials.errors import outcome_of_error
 
-            self._has_concluded, job = True, self._job
+            self._has_concluded = True
+            job = self._job
             try:
                 result: object = self._session.record(job.command[0], ended, error, job.snapshot_path)
             except Exception as problem:  # after a device-side assert, for one, CUDA answers nothing more
@@ -150,7 +169,7 @@ class _Script:
 
 
 def _first_device() -> int:
-    """A guess, which the first call of a model corrects."""
+    """Guess which card the script will use. The first call of a model corrects the guess."""
     import torch
 
     rank = os.environ.get("LOCAL_RANK", "")
@@ -158,13 +177,15 @@ def _first_device() -> int:
 
 
 def _hide_our_frames(error: BaseException | None, depth: int = 0) -> None:
-    """The traceback should read as it would without oomdoc."""
-    if error is None or depth > 10:
+    """Take oomdoc's frames out of a traceback and its causes', so that it reads as it would without oomdoc."""
+    if error is None or depth > _MAX_CHAINED_ERRORS:
         return
-    entries, entry, kept = [], error.__traceback__, None
+    entries = []
+    entry = error.__traceback__
     while entry:
         entries.append(entry)
         entry = entry.tb_next
+    kept = None
     for entry in reversed(entries):
         if not frames.is_ours(entry.tb_frame.f_code.co_filename):
             kept = types.TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)

@@ -34,6 +34,8 @@ from oomdoc.watcher.steps.events import StepListener
 from oomdoc.watcher.steps.tracker import StepTracker
 from oomdoc.watcher.watcher import Watcher
 
+_NOTABLE_LOAD_BYTES = MIB  # a judgement: every rank may load less than this onto one card without a finding
+
 _active: "Session | None" = None
 
 
@@ -104,7 +106,11 @@ class Session(StepListener):
 
 
 class Block:
-    """Watches this process's GPU from now until `finish` or `stop`."""
+    """Watches this process's GPU from now until `finish`, which gives the record, or `stop`.
+
+    `oomdoc.watch`, the notebook extension and the pytest plugin make one for each block, cell or test. If a session is
+    running, as under `oomdoc run`, the block takes a stretch of it. Otherwise it starts and stops one of its own.
+    """
 
     def __init__(self) -> None:
         if not torch.cuda.is_available():
@@ -117,7 +123,12 @@ class Block:
         self._session = _active or _own_session()
 
     def finish(self, error: BaseException | None) -> Record:
-        ended = "finished" if error is None else "interrupted" if isinstance(error, KeyboardInterrupt) else "error"
+        if error is None:
+            ended = "finished"
+        elif isinstance(error, KeyboardInterrupt):
+            ended = "interrupted"
+        else:
+            ended = "error"
         try:
             return self._session.record("the watched code", ended, error, stretch=self._stretch)
         finally:
@@ -141,9 +152,12 @@ def _machine_notes(record: Record, real: RealCard | None) -> list[str]:
 
 
 def _with_foreseen_faults(record: Record) -> Record:
+    """Add a finding for the largest load that all the real ranks would put on one card, where one is simulated."""
     count = ranks.simulated_ranks() or 1
-    loads = [(place, size) for place, size in ranks.loaded_bytes.most_common(1) if size >= MIB and count > 1]
-    foreseen = [wrong_device.foreseen(place, size, count) for place, size in loads]
+    foreseen = []
+    for place, loaded_bytes in ranks.loaded_bytes.most_common(1):
+        if loaded_bytes >= _NOTABLE_LOAD_BYTES and count > 1:
+            foreseen.append(wrong_device.foreseen(place, loaded_bytes, count))
     return dataclasses.replace(record, findings=ranked([*record.findings, *foreseen]))
 
 

@@ -18,20 +18,25 @@ from oomdoc.system.signals import signal_name
 from oomdoc.system.units import MIB
 from oomdoc.trials.run.bystander import Bystander
 
+# These four are judgements, which trade a script's last checkpoint against the user's wait. See docs/output.md.
 GRACE_SECONDS = 20  # between a signal and killing a script that ignores it
 REPORT_SECONDS = 20  # and then for its record
-_INSISTENT_SIGNALS = 3
+_BULK_WRITE_BYTES = 16 * MIB  # a script that writes this much in one grace period gets another
+_INSISTENT_SIGNALS = 3  # this many requests to stop cut the grace period short
 _POLL_SECONDS = 0.1
 
 
 class Supervisor:
-    """`run_script` makes one for each script and calls `run` once, which returns when the script has ended.
+    """Runs one script's process, passes signals on to it, and kills it if it ignores a request to stop.
 
-    Before it kills the script, it makes the file `last_call` and waits for the file `record`.
+    `run_script` makes one for each script and calls `run` once, which returns when the script has ended. Before it
+    kills the script, it makes the file `last_call` and waits for the file `record`. `kill_note` then says so.
     """
 
     def __init__(self, last_call: Path, record: Path, should_stop: Callable[[], bool]) -> None:
-        self._last_call, self._record, self._should_stop = last_call, record, should_stop
+        self._last_call = last_call
+        self._record = record
+        self._should_stop = should_stop
         self._stop_requests: list[int] = []
         self._to_pass_on: deque[tuple[int, float]] = deque()  # each signal, and when it came
         self._bystander: Bystander | None = None
@@ -56,7 +61,7 @@ class Supervisor:
             return process.wait()
 
     def _on_signal(self, number: int, _: Any) -> None:
-        """Any other than a request to stop is the script's own business, and it may take as long as it likes."""
+        """Queue a signal for the script. Only a request to stop starts the grace period: others are its business."""
         if number in (signal.SIGINT, *signals.stop_signals()):
             self._stop_requests.append(number)
         self._to_pass_on.append((number, time.time()))
@@ -71,10 +76,11 @@ class Supervisor:
                 has_had_it = number == signal.SIGINT  # from a Windows console
             if not has_had_it:
                 self._process.send_signal(number)
-            self._may_be_suspended |= signal_name(number) == "SIGTSTP"
+            if signal_name(number) == "SIGTSTP":
+                self._may_be_suspended = True
 
     def _stop_with_script(self) -> None:
-        """After Ctrl-Z, the shell waits for oomdoc to stop. It does that once the script has."""
+        """After Ctrl-Z, suspend oomdoc once the script is suspended. The shell is waiting for that."""
         assert self._process
         with contextlib.suppress(psutil.Error):
             if self._may_be_suspended and psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED:
@@ -82,11 +88,13 @@ class Supervisor:
                 os.kill(os.getpid(), signal.SIGSTOP)
 
     def _wait_out_grace(self) -> None:
-        """It starts again while the script is writing in bulk, since that may be its last checkpoint."""
+        """Wait for the script to end, and go on waiting while it writes in bulk: that may be its last checkpoint."""
         while True:
             written_bytes = self._written_bytes()
             self._wait(lambda: len(self._stop_requests) >= _INSISTENT_SIGNALS, GRACE_SECONDS)
-            if len(self._stop_requests) >= _INSISTENT_SIGNALS or self._written_bytes() - written_bytes < 16 * MIB:
+            if len(self._stop_requests) >= _INSISTENT_SIGNALS:
+                return
+            if self._written_bytes() - written_bytes < _BULK_WRITE_BYTES:
                 return
 
     def _kill(self, waited_seconds: float) -> None:
