@@ -8,42 +8,60 @@ from torch import nn
 from oomdoc.watcher.weights import count_parameters
 
 _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+# These four are judgements. Checkpointing saves little unless the blocks are many and hold much of the model.
 _ENOUGH_BLOCKS = 6
+_LEAST_BLOCK_SHARE = 0.1  # of the model's parameters, in the class of block that has the most
+_MAJOR_BLOCK_SHARE = 0.6  # of what that class has. Any class with as much may be chosen
+_LEAST_LAYERS = 3  # with weights, for a Sequential to be cut into stretches
 
 
 def pick_blocks(model: nn.Module) -> tuple[str, ...]:
     """The repeated blocks that make up most of the model or, failing those, stretches of its longest Sequential."""
+    return _repeated_blocks(model) or _stretches_of_sequential(model)
+
+
+def _repeated_blocks(model: nn.Module) -> tuple[str, ...]:
+    """The name of one class: the rarest that has enough instances or, failing that, the commonest."""
     total = max(1, _weights(model))
     by_class: dict[str, list[nn.Module]] = defaultdict(list)
     for module in itertools.islice(model.modules(), 1, None):
         is_block = _weights(module) and any(module.children()) and type(module) not in (nn.Sequential, *_NEVER_CALLED)
         if is_block and not isinstance(module, _NEVER_CALLED):
             by_class[type(module).__name__].append(module)
-    shares = {name: sum(map(_weights, _outermost(each))) / total for name, each in by_class.items() if len(each) > 1}
-    if shares and (best := max(shares.values())) > 0.1:
-        major = [name for name in shares if shares[name] >= 0.6 * best]
-        many = [name for name in major if len(by_class[name]) >= _ENOUGH_BLOCKS]
-        chosen = (
-            min(many, key=lambda name: (len(by_class[name]), -shares[name]))
-            if many
-            else max(major, key=lambda name: (len(by_class[name]), shares[name]))
-        )
-        return (chosen,)
-    sequences = [(name, each) for name, each in model.named_modules() if _is_plain_sequence(each)]
-    name, layers = max(sequences, key=lambda item: len(item[1]), default=("", []))  # type: ignore[arg-type]
-    starts = [index for index, layer in enumerate(layers) if _weights(layer)]  # never at an in-place activation
-    if len(starts) < 3:
+    shares = {
+        name: sum(map(_weights, _outermost(blocks))) / total for name, blocks in by_class.items() if len(blocks) > 1
+    }
+    best_share = max(shares.values(), default=0)
+    if best_share <= _LEAST_BLOCK_SHARE:
         return ()
-    return (f"{name}@{','.join(map(str, sorted({0, *starts[:: max(1, round(len(starts) ** 0.5) - 1)]})))}",)
+    major = [name for name in shares if shares[name] >= _MAJOR_BLOCK_SHARE * best_share]
+    numerous = [name for name in major if len(by_class[name]) >= _ENOUGH_BLOCKS]
+    if numerous:
+        return (min(numerous, key=lambda name: (len(by_class[name]), -shares[name])),)
+    return (max(major, key=lambda name: (len(by_class[name]), shares[name])),)
+
+
+def _stretches_of_sequential(model: nn.Module) -> tuple[str, ...]:
+    """The longest Sequential's name and the index at which each stretch starts, as in `features@0,5,10`."""
+    sequences = [(name, module) for name, module in model.named_modules() if _is_plain_sequence(module)]
+    name, layers = max(sequences, key=lambda item: len(item[1]), default=("", []))  # type: ignore[arg-type]
+    # A stretch starts at a layer with weights, so never at an in-place activation.
+    with_weights = [index for index, layer in enumerate(layers) if _weights(layer)]
+    if len(with_weights) < _LEAST_LAYERS:
+        return ()
+    stride = max(1, round(len(with_weights) ** 0.5) - 1)
+    starts = sorted({0, *with_weights[::stride]})
+    return (f"{name}@{','.join(map(str, starts))}",)
 
 
 def pick_shards(model: nn.Module, blocks: tuple[str, ...]) -> tuple[str, ...]:
     """The class of the repeated blocks or, failing those, the classes of the layers that are stacked."""
     if blocks and "@" not in blocks[0]:
         return blocks
-    stacks = [each for each in model.modules() if isinstance(each, nn.Sequential | nn.ModuleList)]
-    layers = [each for stack in stacks for each in stack if not isinstance(each, nn.ModuleList | nn.ModuleDict)]
-    return tuple(sorted({type(each).__name__ for each in layers if any(part.dim() > 1 for part in each.parameters())}))
+    stacks = [module for module in model.modules() if isinstance(module, nn.Sequential | nn.ModuleList)]
+    layers = [layer for stack in stacks for layer in stack if not isinstance(layer, nn.ModuleList | nn.ModuleDict)]
+    with_matrices = [layer for layer in layers if any(weight.dim() > 1 for weight in layer.parameters())]
+    return tuple(sorted({type(layer).__name__ for layer in with_matrices}))
 
 
 def _is_plain_sequence(module: nn.Module) -> bool:

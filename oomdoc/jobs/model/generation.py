@@ -8,7 +8,7 @@ import torch
 from oomdoc.system.errors import UsageError, with_hint
 
 _TOKENS_RUN = 2  # one from the prompt, and one from the cache
-_STRIDES = 8
+_STRIDES = 8  # in which the cache grows. A judgement: more would be closer to real generation, and slower
 
 
 def check_generates(model: Any) -> None:
@@ -20,7 +20,7 @@ def check_generates(model: Any) -> None:
 
 
 def generate(model: Any, batch: Any, new_tokens: int, is_cache_static: bool) -> torch.Tensor:
-    """Greedy, and never ending early. Takes the same time for any number of tokens."""
+    """Generate greedily, never ending early. It takes the same time for any number of tokens."""
     try:
         return _generate(model, batch, new_tokens, is_cache_static)
     except IndexError as error:
@@ -42,7 +42,9 @@ def _generate(model: Any, batch: Any, new_tokens: int, is_cache_static: bool) ->
     settings = {"do_sample": False, "num_beams": 1, "use_cache": True, "disable_compile": True}
     encoded: list[Any] = []
     is_seq2seq = model.config.is_encoder_decoder
-    hook = model.get_encoder().register_forward_hook(lambda *call: encoded.append(call[-1])) if is_seq2seq else None
+    hook = None
+    if is_seq2seq:
+        hook = model.get_encoder().register_forward_hook(lambda *call: encoded.append(call[-1]))
     start = model.generate(
         **inputs,
         **settings,
@@ -53,9 +55,10 @@ def _generate(model: Any, batch: Any, new_tokens: int, is_cache_static: bool) ->
     if hook:
         hook.remove()
     caches = {name: value for name, value in start.items() if isinstance(value, Cache)}
-    if is_cache_static or new_tokens <= _TOKENS_RUN or not _grow(caches, new_tokens - _TOKENS_RUN - 1):
+    skipped_tokens = new_tokens - _TOKENS_RUN - 1  # the last one is run too
+    if is_cache_static or new_tokens <= _TOKENS_RUN or not _grow(caches, skipped_tokens):
         return start.sequences
-    so_far = torch.nn.functional.pad(start.sequences, (0, new_tokens - _TOKENS_RUN - 1), value=1)
+    so_far = torch.nn.functional.pad(start.sequences, (0, skipped_tokens), value=1)
     if is_seq2seq:
         rest = {
             "decoder_input_ids": so_far,
@@ -68,6 +71,8 @@ def _generate(model: Any, batch: Any, new_tokens: int, is_cache_static: bool) ->
 
 
 class _StopAfter:
+    """A stopping criterion for one call of `model.generate`, which calls it after each token."""
+
     def __init__(self, tokens: int) -> None:
         self._tokens_left = tokens
 
@@ -77,7 +82,7 @@ class _StopAfter:
 
 
 def _grow(caches: Mapping[str, Any], tokens: int) -> bool:
-    """False where nothing grows, as in a recurrent model."""
+    """Add this many tokens to the caches. Returns False where nothing grows, as in a recurrent model."""
     layers = [
         layer
         for cache in caches.values()
@@ -86,7 +91,9 @@ def _grow(caches: Mapping[str, Any], tokens: int) -> bool:
     ]
     for stride in range(_STRIDES):
         count = (tokens + stride) // _STRIDES
-        for layer in layers if count else ():
+        if not count:
+            continue
+        for layer in layers:
             # A sliding window holds on to all that it was last given, so the last token comes alone.
             for part in filter(None, (count - 1, 1)):
                 layer.update(_tokens_like(layer.keys, part), _tokens_like(layer.values, part))
@@ -94,5 +101,5 @@ def _grow(caches: Mapping[str, Any], tokens: int) -> bool:
 
 
 def _tokens_like(cached: torch.Tensor, count: int) -> torch.Tensor:
-    """In the memory of one token. A view of `cached` would keep it alive once it has been replaced."""
+    """Make `count` tokens in the memory of one. A view of `cached` would keep it alive once it is replaced."""
     return cached[:, :, -1:].clone().expand(-1, -1, count, -1)

@@ -15,7 +15,7 @@ _PARTS_OF_A_MODEL = ("forward", "backward", "training_step")  # `probe` runs the
 
 
 def find_left_out(source: Source) -> list[LeftOut]:
-    """Its own training loop, which `fit` runs, and the lines that the host had no room for."""
+    """Find the file's own training loop, which `fit` runs, and the lines that the host had no room for."""
     file = frames.shown_path(str(source.module.__file__))
     left_out = [
         LeftOut("line", "a line that ran out of the host's memory", file, statement.lineno)

@@ -23,13 +23,16 @@ from oomdoc.system.host_memory import host_memory
 
 _CARD_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 _LIBRARIES_OF_LARGE_MODELS = ("hf", "diffusers")
-_FORKED_SHARE = 0.25  # of the host's RAM. The kernel may refuse to fork more weights, though their pages are untouched
+# Of the host's RAM. The kernel may refuse to fork more weights, though their pages are untouched. It is a judgement.
+_FORKED_SHARE = 0.25
 
 
 class LoadedModel:
-    """The `LoadedJob` of a model. The worker calls `preload` once, and `start` in each trial.
+    """The `LoadedJob` of a model, which keeps the built model for the trials to share.
 
-    A model that starts CUDA as it is built cannot be preloaded, and each trial then builds its own.
+    The job's `open`, in jobs/kinds.py, makes one in the worker. The worker calls `preload`, and `forget` to let the
+    model go. Each trial calls `start`. A model that starts CUDA as it is built cannot be preloaded, and each trial then
+    builds its own.
     """
 
     def __init__(self, engine: Engine, options: Options, fixes: Sequence[FixEffect], pickled: bytes | None) -> None:
@@ -57,7 +60,7 @@ class LoadedModel:
         self._target = self._model = None
 
     def prepare_for(self, plan: Plan | None) -> None:
-        """All that a model's trials share is loaded already."""
+        """Do nothing: all that a model's trials share is loaded already."""
 
     def start(self, context: TrialContext) -> JobRun:
         # A model runs on the card that it is judged against, whichever one its file has named.
@@ -68,7 +71,7 @@ class LoadedModel:
         return ModelRun(context, self._load)
 
     def run_unwatched(self) -> None:
-        """A model does not pick its card."""
+        """Do nothing: a model does not pick its card."""
 
     def _load(self) -> tuple[Target, nn.Module]:
         if self._target is None or self._model is None:
@@ -80,7 +83,7 @@ class LoadedModel:
         return self._target, self._model
 
     def _make_model(self, target: Target) -> nn.Module:
-        """A real card needs values. A library's model has only random ones, so its weights can all share them."""
+        """Build the model. A real card needs values, but a library's are random, so its weights can share them."""
         if self._engine.is_real and split_target(self._options.target)[0] in _LIBRARIES_OF_LARGE_MODELS:
             return skip_weight_init.build_with_shared_values(target.make_model)
         return target.make_model()
@@ -93,7 +96,7 @@ class LoadedModel:
             )
 
     def _import_for_fixes(self, target: Target, model: nn.Module) -> None:
-        """Import their libraries once, and not in every trial."""
+        """Import the libraries that fixes need once, and not in every trial."""
         may_try_any = self._options.fixes and hasattr(model, "from_pretrained")
         libraries = {fix.library for fix in self._fixes if may_try_any or fix.is_on(self._options)}
         if "peft" in libraries or target.quantization_config:  # peft imports it as it adds adapters

@@ -16,21 +16,22 @@ MakeTarget = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 
 
 def guess_loss(output: Any, inputs: list[torch.Tensor], note_target: Callable[[Any], None]) -> tuple[torch.Tensor, str]:
-    """The loss, and how to describe it. Targets are made here, since only the output tells their shape."""
-    tensors = [(name, each) for name, each in _tensors_in(output) if each.requires_grad and each.numel()]
+    """Guess a loss, and describe it. Targets are made here, since only the output tells their shape."""
+    tensors = [(name, tensor) for name, tensor in _tensors_in(output) if tensor.requires_grad and tensor.numel()]
     if not tensors:
         raise models_fault(
             ValueError(
                 "nothing that the model returns has a gradient. Unfreeze it, define compute_loss(), or use --inference"
             )
         )
-    if own := [each for name, each in tensors if name == "loss"]:
+    own = [tensor for name, tensor in tensors if name == "loss"]
+    if own:
         return own[0].mean(), OWN_LOSS
-    scalars = [each for _, each in tensors if not each.dim()]
-    was_given_labels = any(not each.is_floating_point() for each in inputs[1:])
+    scalars = [tensor for _, tensor in tensors if not tensor.dim()]
+    was_given_labels = any(not tensor.is_floating_point() for tensor in inputs[1:])
     if len(scalars) == len(tensors) or (scalars and was_given_labels):
         return sum(scalars[1:], scalars[0]), OWN_LOSS
-    name, main = next((name, each) for name, each in tensors if each.dim())
+    name, main = next((name, tensor) for name, tensor in tensors if tensor.dim())
 
     def target(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         for label in inputs[1:]:  # the batch's own, where it has one
@@ -49,14 +50,14 @@ def guess_loss(output: Any, inputs: list[torch.Tensor], note_target: Callable[[A
 
 def stated_loss(output: Any, source: str) -> torch.Tensor:
     """The loss in what `compute_loss` or `training_step` returned."""
-    tensors = [(name, each) for name, each in _tensors_in(output) if each.requires_grad]
+    tensors = [(name, tensor) for name, tensor in _tensors_in(output) if tensor.requires_grad]
     if not tensors:
         raise UsageError(
             f"{source} returned a {type(output).__name__} with no gradient. Return the loss tensor itself, "
             "or use --inference."
         )
-    named = [each for name, each in tensors if name == "loss"]
-    scalars = [each for _, each in tensors if not each.dim()]
+    named = [tensor for name, tensor in tensors if name == "loss"]
+    scalars = [tensor for _, tensor in tensors if not tensor.dim()]
     if not named and isinstance(output, Mapping) and scalars:
         return sum(scalars[1:], scalars[0])
     loss = (named or scalars or [tensors[0][1]])[0]
@@ -65,21 +66,24 @@ def stated_loss(output: Any, source: str) -> torch.Tensor:
 
 def leaves_unused(loss: torch.Tensor, model: torch.nn.Module) -> bool:
     """Whether some trained weight has no part in the loss."""
-    seen, waiting = set(), [loss.grad_fn]
+    seen = set()
+    waiting = [loss.grad_fn]
     while waiting:
-        if (node := waiting.pop()) and node not in seen:
+        node = waiting.pop()
+        if node and node not in seen:
             seen.add(node)
-            waiting += [each for each, _ in node.next_functions]
+            waiting += [earlier for earlier, _ in node.next_functions]
     reached = {id(getattr(node, "variable", None)) for node in seen}
-    return any(each.requires_grad and id(each) not in reached for each in model.parameters())
+    return any(weight.requires_grad and id(weight) not in reached for weight in model.parameters())
 
 
 def shape_of(output: Any) -> tuple[int, ...]:
     """The shape of the first thing that a model returned, other than a number."""
-    return next((tuple(each.shape) for _, each in _tensors_in(output) if not each.is_nested and each.dim()), ())
+    return next((tuple(tensor.shape) for _, tensor in _tensors_in(output) if not tensor.is_nested and tensor.dim()), ())
 
 
 def _tensors_in(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield each tensor in a nested output, with the key or field that holds it."""
     if isinstance(value, torch.Tensor):
         yield name, value
     elif isinstance(value, Mapping):
@@ -101,15 +105,19 @@ def _loss_for(
         return F.mse_loss(output, target(output.shape, dtype)), "mean squared error"
     labels = target((*output.shape[:axis], *output.shape[axis + 1 :]), torch.int64)
     loss = F.nll_loss if _last_operation(output).startswith("LogSoftmax") else F.cross_entropy
-    return (loss(output.flatten(0, 1), labels.flatten()) if axis == 2 else loss(output, labels)), "cross-entropy"
+    if axis == 2:  # scores for each token
+        return loss(output.flatten(0, 1), labels.flatten()), "cross-entropy"
+    return loss(output, labels), "cross-entropy"
 
 
 def _class_axis(output: torch.Tensor, name: str, inputs: list[torch.Tensor]) -> int | None:
     """Which dimension holds the scores of classes, if the output looks like scores at all."""
-    given, has_tokens = inputs[0], any(each.dim() == 2 and not each.is_floating_point() for each in inputs)
+    given = inputs[0]
+    has_tokens = any(tensor.dim() == 2 and not tensor.is_floating_point() for tensor in inputs)
     is_squashed = _last_operation(output).startswith(("Tanh", "Sigmoid"))
     if output.dim() < 2 or is_squashed or any(word in name for word in _FEATURE_NAMES):
         return None
+    # An axis of 0 stands for none.
     if not given.is_floating_point():
         axis = 2 if output.dim() == 3 else 1
     elif output.dim() == 2:

@@ -22,7 +22,11 @@ _STEPS_FOR_TWO_UPDATES = 8  # a LightningModule that steps its own optimizer may
 
 
 class ModelRun:
-    """The `JobRun` of a model. Without a plan it only works one out, which takes no step."""
+    """The `JobRun` of a model: it places the model on the card and takes steps with it.
+
+    `LoadedModel.start` makes one for each trial. The trial calls `run`, and `summary` when it ends. Without a plan,
+    `run` only works one out, which takes no step.
+    """
 
     def __init__(self, context: TrialContext, load: Callable[[], tuple[Target, nn.Module]]) -> None:
         self._context = context
@@ -31,7 +35,8 @@ class ModelRun:
         self._step: Step | None = None
 
     def run(self) -> None:
-        context, tracker = self._context, self._context.tracker
+        context = self._context
+        tracker = context.tracker
         watcher = context.open_card()
         target, model = self._load()
         seed_everything()
@@ -58,8 +63,9 @@ class ModelRun:
         return RunSummary(self._new_plan, input_bytes=input_bytes, notes=self._notes())
 
     def _notes(self) -> tuple[str, ...]:
-        """A peak that still rose when the trial ended, though nothing leaks."""
-        rule, loop = self._context.stop_rule, self._context.tracker.last_loop
+        """Warn of a peak that still rose when the trial ended, though nothing leaks."""
+        rule = self._context.stop_rule
+        loop = self._context.tracker.last_loop
         if not loop or not rule.has_ended or not rule.has_peak_risen or rule.leak_in(loop):
             return ()
         rise = format_bytes(rule.figures.peak_rise_bytes)

@@ -9,7 +9,7 @@ from oomdoc.compat.tensors import storage_id
 
 
 def move(module: nn.Module, device: torch.device, dtype: torch.dtype | None, staying: Collection[int] = ()) -> None:
-    """`staying` holds the ids of the weights to leave as they are."""
+    """Move a module to the device, and cast it. `staying` holds the ids of the weights to leave as they are."""
     aside = [(owner, name, weight) for owner, name, weight in _slots(module) if id(weight) in staying]
     for owner, name, _ in aside:
         setattr(owner, name, None)

@@ -21,36 +21,46 @@ _VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 _OF_BITSANDBYTES = {"adamw-8bit": "AdamW8bit", "paged-adamw-8bit": "PagedAdamW8bit"}
 _NOT_A_PLAIN_STEP = ("Optimizer", "LBFGS")
+_LEARNING_RATE = 1e-4  # arbitrary: it has no effect on memory
 
 
 def choose_optimizers(target: Target, model: nn.Module, flag: str | None) -> tuple[list[torch.optim.Optimizer], str]:
-    """The optimizers, and the name of what was guessed, if anything."""
-    trained = [each for each in model.parameters() if each.requires_grad] or list(model.parameters())
+    """Choose by the flag, a hook, the file or a guess, in that order. Also returns the name of a guessed one."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad] or list(model.parameters())
     hook = target.hooks.get("build_optimizer")
     if flag and getattr(model, "automatic_optimization", True):
         return [make_optimizer(flag, trained)], ""
-    own = _from_hook(hook(model)) if hook else lightning.own_optimizers(model) if lightning.is_lightning(model) else []
+    if hook:
+        own = _from_hook(hook(model))
+    elif lightning.is_lightning(model):
+        own = lightning.own_optimizers(model)
+    else:
+        own = []
     if flag:  # its training step expects as many optimizers as it made
-        return [make_optimizer(flag, weights_in(each)) for each in own] or [make_optimizer(flag, trained)], ""
+        return [make_optimizer(flag, weights_in(optimizer)) for optimizer in own] or [make_optimizer(flag, trained)], ""
     ids = set(map(id, model.parameters()))
-    in_file = [each for each in target.optimizers if ids & set(map(id, weights_in(each)))]
-    trains_any = any(weight.requires_grad for each in in_file for weight in weights_in(each))  # not under LoRA
-    if own := own or (in_file if trains_any else []):
+    in_file = [optimizer for optimizer in target.optimizers if ids & set(map(id, weights_in(optimizer)))]
+    trains_any = any(
+        weight.requires_grad for optimizer in in_file for weight in weights_in(optimizer)
+    )  # not under LoRA
+    if own:
         return _steppable(own), ""
-    is_sparse = any(getattr(each, "sparse", False) is True for each in model.modules())
+    if trains_any:
+        return _steppable(in_file), ""
+    is_sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
     default = "SGD" if is_sparse else DEFAULT_OPTIMIZER  # AdamW refuses an embedding's sparse gradients
     guess = target.script_optimizer(model) if target.script_optimizer else make_optimizer(default, trained)
     return [guess], optimizer_name(guess)
 
 
 def _from_hook(returned: Any) -> list[torch.optim.Optimizer]:
-    if found := [each for each in tree_leaves(returned) if isinstance(each, torch.optim.Optimizer)]:
+    if found := [value for value in tree_leaves(returned) if isinstance(value, torch.optim.Optimizer)]:
         return found
     raise UsageError(f"build_optimizer() returned a {type(returned).__name__}. Return a torch.optim.Optimizer.")
 
 
 def _steppable(optimizers: list[torch.optim.Optimizer]) -> list[torch.optim.Optimizer]:
-    if any(isinstance(each, torch.optim.LBFGS) for each in optimizers):
+    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers):
         raise UsageError("LBFGS runs the model inside its step. Measure it with `oomdoc run`, or give --optimizer.")
     return optimizers
 
@@ -59,7 +69,7 @@ def make_optimizer(name: str, parameters: Iterable[torch.Tensor]) -> torch.optim
     if name.lower() in _OF_BITSANDBYTES:
         import bitsandbytes
 
-        return getattr(bitsandbytes.optim, _OF_BITSANDBYTES[name.lower()])(parameters, lr=1e-4)
+        return getattr(bitsandbytes.optim, _OF_BITSANDBYTES[name.lower()])(parameters, lr=_LEARNING_RATE)
     classes = {
         key.lower(): value
         for key, value in vars(torch.optim).items()
@@ -69,4 +79,4 @@ def make_optimizer(name: str, parameters: Iterable[torch.Tensor]) -> torch.optim
     if class_name.lower() not in classes:
         known = ", ".join(sorted([*classes, *_VARIANTS, *_OF_BITSANDBYTES]))
         raise UsageError(f"--optimizer {name} is not known. Choose from {known}, or define build_optimizer().")
-    return classes[class_name.lower()](parameters, lr=1e-4, **settings)  # type: ignore[call-arg]
+    return classes[class_name.lower()](parameters, lr=_LEARNING_RATE, **settings)  # type: ignore[call-arg]

@@ -1,4 +1,4 @@
-"""A model on its way to the device, with the places at which techniques change it."""
+"""Placing a model on the device, with the points at which fixes change it."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -32,14 +32,21 @@ class WholeStep(nn.Module):
 
     def __init__(self, model: nn.Module, function: Callable[[nn.Module, Any], Any]) -> None:
         super().__init__()
-        self.model, self._function = model, function
+        self.model = model
+        self._function = function
 
     def forward(self, batch: Any) -> Any:
         return self._function(self.model, batch)
 
 
 class Setup:
-    """A flag beats a hook, a hook beats what the file does for itself, and that beats a guess."""
+    """Places a model on the device, and then builds its batches and calls it.
+
+    `make_plan` and `ModelRun.run` each make one. The constructor calls the fixes' `before_placing`, moves the model,
+    and calls their `after_placing`. A `Step` then uses `build_batch` and `call` for each batch.
+
+    A flag beats a hook, a hook beats what the file does for itself, and that beats a guess.
+    """
 
     def __init__(
         self,
@@ -51,8 +58,13 @@ class Setup:
         recorder: Recorder | None = None,
         effects: Sequence[PlacingEffect] = (),
     ) -> None:
-        self.target, self.model, self.options, self.plan = target, model, options, plan
-        self.meter, self.recorder, self.effects = meter, recorder, effects
+        self.target = target
+        self.model = model
+        self.options = options
+        self.plan = plan
+        self.meter = meter
+        self.recorder = recorder
+        self.effects = effects
         self.uses_batch_hook = "build_batch" in target.hooks and not options.inputs
         self.uses_training_step = (
             lightning.is_lightning(model)
@@ -72,7 +84,7 @@ class Setup:
         for part in (config, getattr(config, "text_config", None)):
             if not self.options.inference and hasattr(part, "use_cache"):
                 part.use_cache = False  # type: ignore[union-attr]  # the key-value cache is for generating
-        own_dtype = next((each.dtype for each in self.model.parameters() if each.is_floating_point()), None)
+        own_dtype = next((weight.dtype for weight in self.model.parameters() if weight.is_floating_point()), None)
         for effect in self.effects:
             effect.before_placing(self)
         self._input_dtype = self.dtype or own_dtype

@@ -1,7 +1,9 @@
 """Work out how to train a target, and list what had to be guessed."""
 
 import dataclasses
+import inspect
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -20,9 +22,9 @@ from oomdoc.jobs.model.inputs.layouts import batch_layouts, forward_layouts, nam
 from oomdoc.jobs.model.libraries.traits import check_suits, with_traits
 from oomdoc.jobs.model.loading.target import Target
 from oomdoc.jobs.model.placing import Setup
-from oomdoc.jobs.model.random_paths import Chance, count_detours
+from oomdoc.jobs.model.random_paths import RandomPaths, count_detours
 from oomdoc.jobs.model.steps import Step, step_for
-from oomdoc.jobs.model.unreached_parts import Reach
+from oomdoc.jobs.model.unreached_parts import ReachedWeights
 from oomdoc.jobs.plan import WHOLE, InputSpec, Plan, Size, StopPoint, parse_input
 from oomdoc.jobs.stop_rule import STEADY_STEPS
 from oomdoc.record.options import UNQUANTIZED, Options
@@ -31,40 +33,45 @@ from oomdoc.system.errors import UsageError
 from oomdoc.system.units import format_shape
 from oomdoc.watcher.weights import count_parameters, precision_of
 
+# By what one sample is. These are judgements of a usual batch, which the report lists as a guess.
 _DEFAULT_BATCHES = {"image": 32, "sample": 32, "sequence": 8, "volume": 2, "node": 10_000}
 _TRIAL_BATCHES = (2, 5)  # BatchNorm needs two, and few other dimensions are five
+_SAMPLES_BY_SIDES = {1: "sequence", 2: "image", 3: "volume"}
 
 
 def make_plan(target: Target, model: nn.Module, options: Options, meter: Meter) -> Plan:
     if not any(True for _ in model.parameters()) and not options.inference:
         raise UsageError(f"{type(model).__name__} has no parameters to train. Use --inference, or name another model.")
     plain = Options(options.target, optimizer=options.optimizer, inference=options.inference, inputs=options.inputs)
-    left, quantization = left_on_host(model), check_suits(target, model, options)
+    left = left_on_host(model)
+    quantization = check_suits(target, model, options)
     # Any kind of quantisation takes the same inputs, and this one leaves the most room on a real card.
     plain = dataclasses.replace(plain, quantize="nf4" if quantization else UNQUANTIZED)
     step = step_for(Setup(target, model, plain, Plan(), meter))
-    habits, reach = _Habits(), Reach(type(model) if target.feed else None)
-    with Chance(model) as chance:
-        plan = with_traits(chance.at_its_worst(*_find_inputs(step, options, left)), target, model, options)
-    sample = {1: "sequence", 2: "image", 3: "volume"}.get(len(plan.size or ()), "sample")
-    sample = "node" if graphs.is_graph(plan) else sample
+    savings = _SavingsInUse()
+    reached = ReachedWeights(type(model) if target.feed else None)
+    with RandomPaths(model) as random_paths:
+        plan = random_paths.with_largest_path(*_find_inputs(step, options, left))
+        plan = with_traits(plan, target, model, options)
+    sample = "node" if graphs.is_graph(plan) else _SAMPLES_BY_SIDES.get(len(plan.size or ()), "sample")
     plan = dataclasses.replace(plan, batch=options.batch or _DEFAULT_BATCHES[sample], sample=sample)
     tried = step.last_tried  # in which lazy layers have their weights
-    plan = reach.added_to(plan, tried)
-    parameters = [each for each in tried.parameters() if not nn.parameter.is_lazy(each)]
+    plan = reached.added_to(plan, tried)
+    parameters = [weight for weight in tried.parameters() if not nn.parameter.is_lazy(weight)]
+    blocks = pick_blocks(model)
     return dataclasses.replace(
         plan,
         model=type(model).__name__,
         parameters=count_parameters(parameters),
         quantization=quantization,
         precision=precision_of(tried),
-        blocks=(blocks := pick_blocks(model)),
+        blocks=blocks,
         shards=pick_shards(tried, blocks),
-        has_batch_norm=any(isinstance(each, BatchNorm) for each in model.modules()),
+        has_batch_norm=any(isinstance(module, BatchNorm) for module in model.modules()),
         has_lazy_layers=any(map(nn.parameter.is_lazy, model.parameters())),
         has_unused_parameters=step.leaves_parameters_unused or bool(plan.fixed_draws),
-        uses_autocast=habits.uses_autocast,
-        uses_checkpointing=habits.uses_checkpointing,
+        uses_autocast=savings.uses_autocast,
+        uses_checkpointing=savings.uses_checkpointing,
         left_out=(*target.left_out, *plan.left_out),
         stop_point=_stop_point(plan, options),
         guesses=(*target.guesses, *plan.guesses, *_guesses(plan, step, options)),
@@ -72,14 +79,19 @@ def make_plan(target: Target, model: nn.Module, options: Options, meter: Meter) 
     )
 
 
-class _Habits:
-    """What the model already does to save memory, so that it is not prescribed again."""
+class _SavingsInUse:
+    """Notes what the model already does to save memory, so that it is not offered as a fix.
+
+    `make_plan` makes one before the model is first called, and reads it at the end. Its hook sees the call of every
+    module, and is never removed.
+    """
 
     def __init__(self) -> None:
-        self.uses_autocast = self.uses_checkpointing = False
-        nn.modules.module.register_module_forward_pre_hook(self._look)
+        self.uses_autocast = False
+        self.uses_checkpointing = False
+        nn.modules.module.register_module_forward_pre_hook(self._on_call)
 
-    def _look(self, module: nn.Module, _: Any) -> None:
+    def _on_call(self, module: nn.Module, _: Any) -> None:
         self.uses_autocast |= torch.is_autocast_enabled()
         frame: Any = sys._getframe()
         while frame and not self.uses_checkpointing:
@@ -93,11 +105,12 @@ def _stop_point(plan: Plan, options: Options) -> StopPoint:
 
 
 def _find_inputs(step: Step, options: Options, left: frozenset[str]) -> tuple[Plan, Trier]:
-    """`left` names the weights that the model's own code left on the CPU."""
+    """Find inputs that the model takes. `left` names the weights that its own code left on the CPU."""
     try:
         return _inputs_at(graphs.TRIAL_BATCHES if _graph_layouts(step) else _TRIAL_BATCHES, step, options, left)
     except Exception as error:
-        if (cause := step.setup.target.cause_of(error)) is not error:
+        cause = step.setup.target.cause_of(error)
+        if cause is not error:
             raise cause from None
         if not options.batch or isinstance(error, UsageError | torch.cuda.OutOfMemoryError):
             raise
@@ -110,7 +123,8 @@ def _find_inputs(step: Step, options: Options, left: frozenset[str]) -> tuple[Pl
 def _inputs_at(batches: tuple[int, ...], step: Step, options: Options, left: frozenset[str]) -> tuple[Plan, Trier]:
     trier = Trier(step.setup.model, step.setup.build_batch, step.try_forward, batches, left)
     feed = None if options.inputs else step.setup.target.feed
-    if feed and (plan := feed.plan(trier, options, step.setup.meter.device)):
+    plan = feed.plan(trier, options, step.setup.meter.device) if feed else None
+    if plan:
         return plan, trier
     if step.setup.uses_batch_hook:
         spreads = not step.setup.uses_training_step and "compute_loss" not in step.setup.target.hooks
@@ -126,6 +140,7 @@ def _inputs_at(batches: tuple[int, ...], step: Step, options: Options, left: fro
 
 
 def _examples(step: Step) -> list[Size]:
+    """The shapes of batches of images or volumes that the model or its file shows."""
     own = tuple(getattr(getattr(step.setup.model, "example_input_array", None), "shape", ()))
     return [shape for shape in (own, *step.setup.target.examples) if len(shape) in (4, 5)]
 
@@ -152,28 +167,38 @@ def _stated(step: Step, options: Options, likeliest: Plan) -> Plan:
     if likeliest.packing == "arguments":
         return Plan(_as_arguments(specs, step.setup.model))
     if likeliest.packing == "dict" and not all(spec.name for spec in specs):
-        keys = [each.name for each in likeliest.inputs if each.name not in {spec.name for spec in specs}]
-        specs = tuple(dataclasses.replace(spec, name=spec.name or (keys.pop(0) if keys else None)) for spec in specs)
+        stated_names = {spec.name for spec in specs}
+        specs = _named_from(specs, [spec.name for spec in likeliest.inputs if spec.name not in stated_names])
     if likeliest.packing == "graph":
         if not all(spec.name for spec in specs):
-            names = ", ".join(str(each.name) for each in likeliest.inputs)
+            names = ", ".join(str(spec.name) for spec in likeliest.inputs)
             raise UsageError(f"The model reads {names} from its batch. Name each --input, like x=128.")
         return Plan(specs, "graph")
     is_named = all(spec.name for spec in specs) and likeliest.packing != "tuple"
     is_bare = len(specs) == 1 and likeliest.packing == "bare"
-    return Plan(specs, "bare" if is_bare else "dict" if is_named else "tuple", passed=likeliest.passed)
+    if is_bare:
+        return Plan(specs, "bare", passed=likeliest.passed)
+    return Plan(specs, "dict" if is_named else "tuple", passed=likeliest.passed)
+
+
+def _named_from(specs: tuple[InputSpec, ...], free_names: Iterable[str | None]) -> tuple[InputSpec, ...]:
+    """Give each input that has no name the next free one, while those last."""
+    names = iter(free_names)
+    return tuple(dataclasses.replace(spec, name=spec.name or next(names, None)) for spec in specs)
 
 
 def _as_arguments(specs: tuple[InputSpec, ...], model: nn.Module) -> tuple[InputSpec, ...]:
+    """Name the stated inputs after `forward`'s parameters, and refuse them if they do not match those."""
     parameters = named_parameters(model.forward)
-    names = [each.name for each in parameters]
+    names = [parameter.name for parameter in parameters]
     if not names:
         return specs
-    free = iter([name for name in names if name not in {spec.name for spec in specs}])
-    specs = tuple(dataclasses.replace(spec, name=spec.name or next(free, None)) for spec in specs)
+    stated_names = {spec.name for spec in specs}
+    specs = _named_from(specs, [name for name in names if name not in stated_names])
     given = {spec.name for spec in specs}
-    is_complete = all(each.name in given or each.default is not each.empty for each in parameters)
-    takes_others = getattr(getattr(model.forward, "__code__", None), "co_flags", 0) & 0x0C  # *args or **kwargs
+    is_complete = all(parameter.name in given or parameter.default is not parameter.empty for parameter in parameters)
+    code_flags = getattr(getattr(model.forward, "__code__", None), "co_flags", 0)
+    takes_others = code_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
     if not is_complete or not (takes_others or given <= set(names)):
         raise UsageError(
             f"--input does not match {type(model).__name__}.forward, which takes {', '.join(names)}. "

@@ -20,8 +20,9 @@ from oomdoc.system.errors import models_fault
 
 DrawSite = tuple[str, int]  # a file and a line
 
-_MAX_NUMBERS = 64  # one for each layer, perhaps; anything larger is noise or a mask
-_MAX_REPEATS = 500
+# Both limits are judgements.
+_MAX_NUMBERS = 64  # in one draw: one for each layer, perhaps. Anything larger is noise or a mask
+_MAX_REPEATS = 500  # of a fixed draw in one call. With more, the model is taken to loop until it falls otherwise
 _GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState, torch.Generator)
 
 
@@ -32,7 +33,7 @@ def seed_everything(seed: int = 0) -> None:
 
 
 def own_generators(model: nn.Module) -> list[Any]:
-    """Those that its layers hold, or that their files do."""
+    """The random generators that the model's layers hold, or that their files do."""
     namespaces = [*map(vars, model.modules()), *_globals_of(model)]
     return [value for namespace in namespaces for value in namespace.values() if issubclass(type(value), _GENERATORS)]
 
@@ -58,11 +59,12 @@ def _integers(low: int, high: int | None = None, *_: Any, **__: Any) -> range:
 
 
 def _torch_integers(*args: Any, **kwargs: Any) -> range:
-    bounds = [each for each in args if isinstance(each, int)]
+    bounds = [argument for argument in args if isinstance(argument, int)]
     return range(*bounds, *(kwargs[name] for name in ("low", "high") if name in kwargs))
 
 
 def _coin(chance: Any) -> range | None:
+    """The two outcomes of a Bernoulli draw, or None if a probability of 0 or 1 leaves no choice."""
     return range(2) if bool(torch.as_tensor((chance > 0) & (chance < 1)).all()) else None
 
 
@@ -91,16 +93,22 @@ _OUTCOMES: dict[patches.Point, Callable[..., _Interval | Sequence[Any] | None]] 
 
 @dataclass(frozen=True)
 class Draw:
+    """A line's call for random numbers."""
+
     place: DrawSite
     numbers: int  # how many it gives at once
     outcomes: int | None  # None for any number in a range, and 0 where it cannot be fixed
 
 
 class Draws:
-    """`shares` says where in its range each line's draw falls, from 0 to 1."""
+    """Wraps the random functions of Python, NumPy and torch, to note each draw and to fix how it falls.
+
+    `RandomPaths` makes one for planning, calls `install`, and makes each call of its search inside `trying`.
+    `largest_paths` makes one for a trial, and sets `shares` before each step.
+    """
 
     def __init__(self) -> None:
-        self.shares: dict[DrawSite, float] = {}
+        self.shares: dict[DrawSite, float] = {}  # where in its range each line's draw must fall, from 0 to 1
         self.seen: Counter[Draw] = Counter()
         self._is_trying = False
 
@@ -120,8 +128,10 @@ class Draws:
 
     @contextlib.contextmanager
     def trying(self, shares: Mapping[DrawSite, float]) -> Iterator[None]:
-        """Around one call of the model, which may loop until a draw falls otherwise."""
-        self.shares, self.seen, self._is_trying = dict(shares), Counter(), True
+        """Fix these draws for one call of the model, and fail that call if it loops until one falls otherwise."""
+        self.shares = dict(shares)
+        self.seen = Counter()
+        self._is_trying = True
         try:
             yield
         finally:
@@ -132,26 +142,30 @@ class Draws:
         def draw(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
             numbers = 1 if is_choice else _count(result)
-            if not 0 < numbers <= _MAX_NUMBERS or not (place := _place_of(sys._getframe(1))):
+            if not 0 < numbers <= _MAX_NUMBERS:
+                return result
+            place = _place_of(sys._getframe(1))
+            if not place:
                 return result
             try:
                 outcomes = outcomes_of(*args, **kwargs)
                 count = None if isinstance(outcomes, _Interval) else len(outcomes)
             except (TypeError, ValueError, OverflowError):
                 count = 0
-            self.seen[seen := Draw(place, numbers, count)] += 1
+            seen = Draw(place, numbers, count)
+            self.seen[seen] += 1
             if place not in self.shares or count == 0:
                 return result
             if self._is_trying and self.seen[seen] > _MAX_REPEATS:
                 raise models_fault(RuntimeError("it draws until the number falls otherwise"))
-            value = _at(outcomes, self.shares[place])
+            value = _outcome_at(outcomes, self.shares[place])
             return value if is_choice else _filled(result, value)
 
         return draw
 
 
 def _globals_of(model: nn.Module) -> list[dict[str, Any]]:
-    kinds = dict.fromkeys(type(each) for each in model.modules())
+    kinds = dict.fromkeys(type(module) for module in model.modules())
     return [getattr(kind.forward, "__globals__", {}) for kind in kinds if not kind.__module__.startswith("torch.")]
 
 
@@ -168,7 +182,7 @@ def _count(result: Any) -> int:
     return result.numel() if isinstance(result, torch.Tensor) else getattr(result, "size", 1)
 
 
-def _at(outcomes: _Interval | Sequence[Any], share: float) -> Any:
+def _outcome_at(outcomes: _Interval | Sequence[Any], share: float) -> Any:
     if isinstance(outcomes, _Interval):
         return outcomes.low + share * (outcomes.high - outcomes.low)
     return outcomes[int(share * len(outcomes))]

@@ -19,7 +19,7 @@ from oomdoc.jobs.model.placing import Setup
 from oomdoc.jobs.plan import Plan, Size
 from oomdoc.system.errors import models_fault
 
-_SKIPS_ALLOWED = 2
+_SKIPS_ALLOWED = 2  # optimizer steps that fp16's scaler may skip before one is forced. A judgement: each takes time
 
 
 class Step(abc.ABC):
@@ -46,10 +46,11 @@ class Step(abc.ABC):
             lightning.replace_trainer(setup.model, self.optimizers)
 
     def run(self, batch: int, size: Size | None, begin_forward: Callable[[bool], None]) -> None:
-        """`begin_forward` is the step tracker's."""
-        setup, parts = self.setup, self.setup.micro_batches
+        """Take one step, from building the batch to the update. `begin_forward` is the step tracker's."""
+        setup = self.setup
+        parts = setup.micro_batches
         self.steps += 1
-        micro_batch = -(-batch // parts)
+        micro_batch = -(-batch // parts)  # rounded up
         for part in range(min(parts, 2)):  # every micro-batch after the first is like the second
             data = setup.build_batch(setup.plan, micro_batch, size)
             self.input_bytes = _bytes_of(_tensors_of(data)[:1])
@@ -103,12 +104,16 @@ class Step(abc.ABC):
 
 
 class Inference(Step):
+    """A forward pass with no gradients, for --inference."""
+
     def _forward(self, call: Callable[[Any], Any], batch: Any) -> tuple[Any, Any]:
         with self._autocast(), torch.no_grad():
             return None, call(batch)
 
 
 class Generation(Step):
+    """One request to a model that writes text, for --generate."""
+
     def _forward(self, call: Callable[[Any], Any], batch: Any) -> tuple[Any, Any]:
         options = self.setup.options
         with self._autocast():
@@ -116,6 +121,8 @@ class Generation(Step):
 
 
 class Training(Step):
+    """A forward pass, a loss, a backward pass and an update."""
+
     wants_gradients = True
 
     def __init__(self, setup: Setup) -> None:
@@ -168,8 +175,8 @@ def step_for(setup: Setup) -> Step:
 
 
 def _tensors_of(batch: Any) -> list[torch.Tensor]:
-    return [each for each in tree_leaves(batch) if isinstance(each, torch.Tensor)]
+    return [value for value in tree_leaves(batch) if isinstance(value, torch.Tensor)]
 
 
 def _bytes_of(batch: Any) -> int:
-    return sum(each.numel() * each.element_size() for each in _tensors_of(batch))
+    return sum(tensor.numel() * tensor.element_size() for tensor in _tensors_of(batch))

@@ -12,29 +12,37 @@ from oomdoc.record.schema import LeftOut
 from oomdoc.system.units import first_few, format_count
 from oomdoc.watcher.weights import count_parameters
 
-_LEAST_SHARE = 0.01  # of the model's parameters
+_LEAST_SHARE = 0.01  # of the model's parameters. A judgement of the smallest part that is worth a mention
 
 
-class Reach:
-    """Watches every module that is called from now on. Copies of a model share its weights, so it goes by those."""
+class ReachedWeights:
+    """Notes the weights of every module that is called. It goes by weights, which a model's copies share.
+
+    `make_plan` makes one before the model is first called, and calls `added_to` once the inputs are known. Its hook is
+    never removed.
+    """
 
     def __init__(self, root_class: type | None) -> None:
         """With a `root_class` only its last call counts, since a feed also runs parts of the model to try them."""
         self._root_class = root_class
         self._reached: set[int] = set()
-        nn.modules.module.register_module_forward_pre_hook(self._look)
+        nn.modules.module.register_module_forward_pre_hook(self._on_call)
 
-    def _look(self, module: nn.Module, _: Any) -> None:
+    def _on_call(self, module: nn.Module, _: Any) -> None:
         if type(module) is self._root_class:
             self._reached.clear()
         is_opaque = isinstance(module, torch.jit.ScriptModule) or type(module).__module__.startswith("torch.nn")
         self._reached.update(map(id, module.parameters(recurse=is_opaque)))
 
     def added_to(self, plan: Plan, model: nn.Module) -> Plan:
-        """A tower for another kind of input is left out of the job. Anything else may be dead code, so it is a note."""
+        """Add the large parts that were never reached to the plan.
+
+        A tower for another kind of input is listed as left out. Anything else may be dead code, so it is a note.
+        """
         least = _LEAST_SHARE * count_parameters(model.parameters())
         sizes = {name: count_parameters(part.parameters()) for name, part in self._unreached(model, "")}
-        if not (large := {name: count for name, count in sizes.items() if count >= least}):
+        large = {name: count for name, count in sizes.items() if count >= least}
+        if not large:
             return plan
         parts = f"{first_few(list(large))} ({format_count(sum(large.values()))} parameters)"
         if plan.pretrained and getattr(model.config, "sub_configs", None):
@@ -49,5 +57,5 @@ class Reach:
         for name, child in module.named_children():
             if not self._reached.isdisjoint(map(id, child.parameters())):
                 yield from self._unreached(child, f"{path}{name}.")
-            elif sum(1 for each in child.modules() if list(each.parameters(recurse=False))) > 1:
+            elif sum(1 for layer in child.modules() if list(layer.parameters(recurse=False))) > 1:
                 yield path + name, child  # not a lone layer, whose weight may be used without calling it

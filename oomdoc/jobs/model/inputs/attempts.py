@@ -5,7 +5,7 @@ import dataclasses
 import math
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ from oomdoc.compat.tensors import base_of
 from oomdoc.jobs.model.inputs.copies import throwaway_copy
 from oomdoc.jobs.model.inputs.hosting import Hosting
 from oomdoc.jobs.model.losses import shape_of
-from oomdoc.jobs.plan import Plan
+from oomdoc.jobs.plan import InputSpec, Plan
 from oomdoc.system.errors import UsageError, models_fault
 from oomdoc.watcher.failures import is_our_fault
 
@@ -29,7 +29,11 @@ Build = Callable[[Plan, int], Any]  # makes a batch
 
 @dataclass
 class Attempt:
-    """Inputs go by their position in the plan. What concerns a layer is of the one that was running last."""
+    """What one call of the model with a plan's inputs showed.
+
+    `Trier.attempt_at` makes one, and a `_Follower` fills it in during the call. Inputs go by their position in the
+    plan. The fields about a layer are of the one that was running last.
+    """
 
     plan: Plan
     error: Exception | None = None
@@ -55,16 +59,27 @@ class Attempt:
 
 
 class Trier:
+    """Calls a copy of the model with a plan's inputs, and returns an `Attempt` that says what happened.
+
+    Planning makes one, and hands it to whatever finds the inputs: a feed, `plan_for_batch_hook` or a `Guesser`. Those
+    call `attempt` for each plan. The search for the largest random path then calls `attempt_at`.
+    """
+
     def __init__(
         self, model: nn.Module, build: Build, run: Run, batches: tuple[int, ...], left_on_host: frozenset[str]
     ) -> None:
         """A plan has to work at each of `batches`, since one number may match another dimension by chance."""
-        self.model, self.batches, self._build, self._run = model, batches, build, run
+        self.model = model
+        self.batches = batches
+        self._build = build
+        self._run = run
         self._left_on_host = left_on_host
         self.calls_differ = False  # a plan that worked went through more layers in one call than in another
 
     def attempt(self, plan: Plan) -> Attempt:
-        keeps_batch, layer_calls = True, set()
+        """Try the plan at each batch size. Returns the first attempt that fails, or else the last."""
+        keeps_batch = True
+        layer_calls = set()
         for batch in self.batches:
             attempt = self.attempt_at(plan, batch)
             while attempt.error and attempt.plan != plan:  # an embedding turned out to be smaller
@@ -72,16 +87,18 @@ class Trier:
                 attempt = self.attempt_at(plan, batch)
             if attempt.error:
                 return attempt
-            plan, keeps_batch = attempt.plan, keeps_batch and attempt.output_shape[:1] == (batch,)
+            plan = attempt.plan
+            keeps_batch = keeps_batch and attempt.output_shape[:1] == (batch,)
             layer_calls.add(attempt.layer_calls)
         self.calls_differ |= len(layer_calls) > 1
         attempt.plan = dataclasses.replace(plan, keeps_batch=keeps_batch)
         return attempt
 
     def attempt_at(self, plan: Plan, batch: int) -> Attempt:
+        """Call the model once. The attempt's plan has what was learned: limits for ids, and weights for the CPU."""
         attempt = Attempt(plan)
         hosting = Hosting(self.model, self._left_on_host)
-        trained = [(each, each.requires_grad) for each in self.model.parameters()]
+        trained = [(weight, weight.requires_grad) for weight in self.model.parameters()]
         try:
             data = self._build(plan, batch)
             with (
@@ -108,38 +125,54 @@ class Trier:
             traceback.clear_frames(error.__traceback__)  # which hold tensors
         for weight, was_trained in trained:  # a GAN's step freezes each half in turn
             weight.requires_grad = was_trained
-        specs = [
-            dataclasses.replace(spec, limit=min(spec.limit, attempt.table_sizes.get(at, spec.limit)))
-            if spec.limit and spec.fill == "random"
-            else spec
-            for at, spec in enumerate(plan.inputs)
-        ]
+        specs = tuple(_within_table(spec, attempt.table_sizes.get(index)) for index, spec in enumerate(plan.inputs))
         on_host = plan.on_host if attempt.error else hosting.names
-        attempt.plan = dataclasses.replace(plan, inputs=tuple(specs), on_host=on_host)
+        attempt.plan = dataclasses.replace(plan, inputs=specs, on_host=on_host)
         return attempt
 
 
+def _within_table(spec: InputSpec, table_size: int | None) -> InputSpec:
+    """Lower the limit of random ids to the size of the embedding that read them."""
+    if table_size is None or not spec.limit or spec.fill != "random":
+        return spec
+    return dataclasses.replace(spec, limit=min(spec.limit, table_size))
+
+
 class _Follower(TorchFunctionMode):
-    """Follows each input through the operations and layers of one call."""
+    """Follows each input through the operations and layers of one call, and fills in the `Attempt`.
+
+    `Trier.attempt_at` makes one, and calls the model inside `following`. torch then calls `__torch_function__` for each
+    operation, and `_before` and `_after` round each innermost layer.
+    """
 
     def __init__(self, attempt: Attempt, data: Any, batch: int, hosting: Hosting) -> None:
         super().__init__()
-        self._attempt, self._batch, self._hosting = attempt, batch, hosting
+        self._attempt = attempt
+        self._batch = batch
+        self._hosting = hosting
         self._elements_made = {True: 0, False: 0}  # by whether they need a gradient
-        values = data.values() if isinstance(data, dict) else data if isinstance(data, tuple) else [data]
-        self._positions = {id(value): at for at, value in enumerate(values) if isinstance(value, torch.Tensor)}
+        values: Iterable[Any] = [data]
+        if isinstance(data, dict):
+            values = data.values()
+        elif isinstance(data, tuple):
+            values = data
+        self._positions = {
+            id(value): position for position, value in enumerate(values) if isinstance(value, torch.Tensor)
+        }
         # By id of a tensor: the inputs that it comes from, and those of them that have passed no weights.
-        self._sources = {key: frozenset({at}) for key, at in self._positions.items()}
+        self._sources = {key: frozenset({position}) for key, position in self._positions.items()}
         self._raw = dict(self._sources)
         self._read_directly: set[int] = set()
 
     @contextlib.contextmanager
     def following(self, model: nn.Module) -> Iterator[None]:
         self._names = {module: name for name, module in model.named_modules()}
-        layers = [each for each in self._names if not any(each.children()) or isinstance(each, nn.MultiheadAttention)]
-        layers = [each for each in layers if not isinstance(each, torch.jit.ScriptModule)]
-        handles = [each.register_forward_pre_hook(self._before, with_kwargs=True) for each in layers]
-        handles += [each.register_forward_hook(self._after) for each in layers]
+        layers = [
+            layer for layer in self._names if not any(layer.children()) or isinstance(layer, nn.MultiheadAttention)
+        ]
+        layers = [layer for layer in layers if not isinstance(layer, torch.jit.ScriptModule)]
+        handles = [layer.register_forward_pre_hook(self._before, with_kwargs=True) for layer in layers]
+        handles += [layer.register_forward_hook(self._after) for layer in layers]
         try:
             with self:
                 yield
@@ -152,37 +185,44 @@ class _Follower(TorchFunctionMode):
         tensors = tensors_in([args, list((kwargs or {}).values())])
         self._hosting.before(function, tensors)
         keys = list(map(id, tensors))
-        sources, raw = (
-            frozenset().union(*(known.get(key, ()) for key in keys)) for known in (self._sources, self._raw)
-        )
+        sources: frozenset[int] = frozenset().union(*(self._sources.get(key, ()) for key in keys))
+        raw: frozenset[int] = frozenset().union(*(self._raw.get(key, ()) for key in keys))
         self._attempt.suspects = sources or self._attempt.suspects
         if not self._attempt.layer:
             self._attempt.widths = None
             if sources and getattr(function, "__name__", "") in ("view", "reshape"):
                 self._note_flattening(args[0], args[1] if len(args) == 2 else args[1:])
         result = function(*args, **(kwargs or {}))
-        for each in tensors_in(result):
-            self._sources[id(each)], self._raw[id(each)] = sources, raw
-            if type(each) is torch.Tensor and id(each) not in keys and base_of(each) is None:
-                self._elements_made[each.requires_grad] += each.numel()
+        for made in tensors_in(result):
+            self._sources[id(made)] = sources
+            self._raw[id(made)] = raw
+            if type(made) is torch.Tensor and id(made) not in keys and base_of(made) is None:
+                self._elements_made[made.requires_grad] += made.numel()
         return result
 
     def _note_flattening(self, tensor: torch.Tensor, shape: Any) -> None:
+        """Note a reshape that expects samples of another size, and so would change the number of rows."""
         if not isinstance(shape, tuple | list) or tensor.dim() < 2 or len(tensor) != self._batch:
             return
         states_input = len(shape) > 2 and shape[0] == -1 and self._positions.get(id(tensor)) == 0
-        if states_input and (rows := tensor.numel() // max(1, math.prod(shape[1:]))) != self._batch:
-            self._attempt.folded_rows, self._attempt.reshaped_to = rows, tuple(shape[1:])
+        if states_input:
+            rows = tensor.numel() // max(1, math.prod(shape[1:]))
+            if rows != self._batch:
+                self._attempt.folded_rows = rows
+                self._attempt.reshaped_to = tuple(shape[1:])
         if len(shape) != 2 or tensor.dim() < 3:
             return
-        got, wanted = math.prod(tensor.shape[1:]), shape[1]
+        got = math.prod(tensor.shape[1:])
+        wanted = shape[1]
         if isinstance(wanted, int) and wanted > tensor.shape[-1] and got != wanted:
             self._attempt.widths = (got, wanted)
             self._attempt.folded_rows = tensor.numel() // wanted
 
     def _before(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         attempt = self._attempt
-        attempt.layer, attempt.layer_name, attempt.widths = layer, self._names[layer], None
+        attempt.layer = layer
+        attempt.layer_name = self._names[layer]
+        attempt.widths = None
         attempt.layer_calls += 1
         tensor = next(iter(tensors_in([args, list(kwargs.values())])), None)
         if tensor is None or tensor.is_nested:
@@ -193,7 +233,7 @@ class _Follower(TorchFunctionMode):
         _refuse_unbatched(layer, tensor, self._batch)
         if isinstance(layer, nn.RNNBase | nn.MultiheadAttention) and tensor.dim() == 3:
             rows, steps = tensor.shape[:2] if layer.batch_first else tensor.shape[1::-1]
-            attempt.runs_along_batch |= steps == self._batch != rows
+            attempt.runs_along_batch |= steps == self._batch and rows != self._batch
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             self._note_table(tensor, layer.num_embeddings)
 
@@ -203,32 +243,36 @@ class _Follower(TorchFunctionMode):
         if position is not None:
             self._read_directly.add(position)
             tables[position] = min(size, tables.get(position, size))
-        for each in self._attempt.raw_inputs - self._read_directly:
-            tables[each] = min(size, 2)  # the model computes ids from it, by adding offsets perhaps
+        for raw_input in self._attempt.raw_inputs - self._read_directly:
+            tables[raw_input] = min(size, 2)  # the model computes ids from it, by adding offsets perhaps
 
     def _after(self, layer: nn.Module, _: Any, output: Any) -> None:
         attempt = self._attempt
-        if any(each.dim() > 1 for each in layer.parameters()):  # a norm's weights change no width
+        if any(weight.dim() > 1 for weight in layer.parameters()):  # a norm's weights change no width
             attempt.layers_done.add(self._names[layer])
             self._raw.update(dict.fromkeys(map(id, tensors_in(output)), frozenset()))
-        attempt.layer, attempt.layer_name, attempt.widths, attempt.raw_inputs = None, "", None, frozenset()
+        attempt.layer = None
+        attempt.layer_name = ""
+        attempt.widths = None
+        attempt.raw_inputs = frozenset()
 
 
 def _widths(layer: nn.Module, tensor: torch.Tensor) -> tuple[int, int] | None:
+    """The features or channels that the layer got, and those that it takes, if they differ."""
     axes = {"in_features": -1, "input_size": -1, "embed_dim": -1, "in_channels": 1, "num_features": 1}
     for name, axis in axes.items():
         wanted = getattr(layer, name, None)
-        if isinstance(wanted, int) and tensor.dim() > 1 and 0 < wanted != tensor.shape[axis]:
+        if isinstance(wanted, int) and tensor.dim() > 1 and wanted > 0 and wanted != tensor.shape[axis]:
             return tensor.shape[axis], wanted
     return None
 
 
 def _refuse_unbatched(layer: nn.Module, tensor: torch.Tensor, batch: int) -> None:
-    """A layer that takes a batch for one unbatched sample would run, and give a wrong figure."""
+    """Fail if the layer would take the batch for one unbatched sample. It would run, and give a wrong figure."""
     is_sequence_layer = isinstance(layer, nn.RNNBase | nn.MultiheadAttention)
-    if (isinstance(layer, ConvNd) and tensor.dim() == len(layer.kernel_size) + 1) or (
-        is_sequence_layer and tensor.dim() == 2 and len(tensor) == batch
-    ):
+    is_one_image = isinstance(layer, ConvNd) and tensor.dim() == len(layer.kernel_size) + 1
+    is_one_sequence = is_sequence_layer and tensor.dim() == 2 and len(tensor) == batch
+    if is_one_image or is_one_sequence:
         raise models_fault(
             RuntimeError(f"{type(layer).__name__} got an input with no batch dimension: {tuple(tensor.shape)}")
         )

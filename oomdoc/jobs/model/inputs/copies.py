@@ -15,7 +15,7 @@ from oomdoc.system import frames
 
 @contextlib.contextmanager
 def throwaway_copy(model: nn.Module) -> Iterator[nn.Module]:
-    """It shares the weights. A tensor that it caches on a class, or in a global variable, is dropped afterwards."""
+    """Yield a copy that shares the weights. A tensor that it caches on a class or in a global is then dropped."""
     unset = [(owner, name) for owner in _shared_owners(model) for name, value in vars(owner).items() if value is None]
     try:
         yield _copied(model)
@@ -26,16 +26,16 @@ def throwaway_copy(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _copied(model: nn.Module) -> nn.Module:
-    weights = [each for each in [*model.parameters(), *model.buffers()] if not nn.parameter.is_lazy(each)]
+    weights = [weight for weight in [*model.parameters(), *model.buffers()] if not nn.parameter.is_lazy(weight)]
     with contextlib.suppress(Exception):
-        return copy.deepcopy(model, {id(each): each for each in weights})
+        return copy.deepcopy(model, {id(weight): weight for weight in weights})
     # It holds something that cannot be copied, such as an open file or the result of weight_norm: share that too.
     parts = [*weights, *model.modules()]
-    attributes = [value for each in model.modules() for name, value in vars(each).items() if name not in TABLES]
-    kept = {id(each): each for each in parts}
-    shared = [*weights, *(each for each in attributes if not _can_be_copied(each, kept))]
+    attributes = [value for module in model.modules() for name, value in vars(module).items() if name not in TABLES]
+    kept = {id(part): part for part in parts}
+    shared = [*weights, *(value for value in attributes if not _can_be_copied(value, kept))]
     with contextlib.suppress(Exception):
-        return copy.deepcopy(model, {id(each): each for each in shared})
+        return copy.deepcopy(model, {id(value): value for value in shared})
     return model
 
 
@@ -55,5 +55,6 @@ def _shared_owners(model: nn.Module) -> list[Any]:
 
 
 def is_users(kind: type) -> bool:
+    """Whether the class is defined in the user's own code."""
     filename = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return bool(filename and frames.origin_of(filename) == frames.USER)

@@ -16,8 +16,8 @@ from oomdoc.jobs.plan import BATCH, EDGES, GRAPHS, NODES_PER_GRAPH, STRUCTURES, 
 from oomdoc.record.schema import Guess
 
 TRIAL_BATCHES = (67, 131)  # several graphs, for a BatchNorm over them, and like no width
-_USUAL_FEATURES = 128  # for a lazy layer
-_MAX_WIDTHS = 8
+_USUAL_FEATURES = 128  # for a lazy layer. A judgement, since it takes any width
+_MAX_WIDTHS = 8  # that are tried for one input. A judgement: each costs a call of the model
 
 _EDGE_LIST = re.compile(r"\w*edge_?(index|idx|list)\w*$|edges$|adj_t$")
 _ADJACENCY = re.compile(r"adj(acency)?(_?mat(rix)?)?$")
@@ -32,20 +32,24 @@ _SPARSE_PRODUCT = re.compile(r"\bspmm\b|sparse\.mm\b")
 
 
 def graph_layouts(model: nn.Module, step: Callable[..., Any] | None) -> list[Plan]:
-    """What to try filling, or nothing if it is no graph network. `step` takes the whole batch in `forward`'s place."""
+    """The layouts to try, or none if the model is no graph network.
+
+    `step` is the function that takes the whole batch in `forward`'s place, if there is one.
+    """
     parameters = named_parameters(model.forward)
-    names = [each.name for each in parameters]
-    required = [each.name for each in parameters if each.default is each.empty]
+    names = [parameter.name for parameter in parameters]
+    required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
     if not step and _has_structure(names, model):
-        takes_edge_features = any(getattr(each, "edge_dim", None) for each in model.modules())
+        takes_edge_features = any(getattr(layer, "edge_dim", None) for layer in model.modules())
         wanted = [name for name in names if name in required or name == "x" or _is_structure(name)]
         richer = [name for name in names if name in wanted or _EDGE_FEATURES.match(name)]
         sets = [richer, wanted] if takes_edge_features else [wanted, richer]
-        return [_layout("arguments", each) for each in dict.fromkeys(map(tuple, sets))]
+        return [_layout("arguments", name_set) for name_set in dict.fromkeys(map(tuple, sets))]
     if not step and len(required) != 1:
         return []
     methods = [*_own_methods(model), *([step] if step else [])]
-    if not any({"edge_index", "adj_t"} & set(each.__code__.co_names) for each in methods if hasattr(each, "__code__")):
+    codes = [method.__code__ for method in methods if hasattr(method, "__code__")]
+    if not any({"edge_index", "adj_t"} & set(code.co_names) for code in codes):
         return []
     read = sorted(set(_ATTRIBUTES.findall(_source_of(methods))), key=lambda name: (name not in ("x", "z"), name))
     return [_layout("graph", read)] if any(map(_EDGE_LIST.match, read)) else []
@@ -80,8 +84,13 @@ def graph_guess(plan: Plan) -> Guess:
 
 
 class GraphCandidates(Candidates):
+    """The `Candidates` of a graph network, whose inputs have a row for each node or edge."""
+
     def for_names(self, names: list[str]) -> list[list[InputSpec]]:
-        return [[dataclasses.replace(each, name=name) for each in self._for_name(name, names)] for name in names]
+        choices = []
+        for name in names:
+            choices.append([dataclasses.replace(spec, name=name) for spec in self._for_name(name, names)])
+        return choices
 
     def for_layer(self, layer: nn.Module, name: str) -> list[InputSpec]:
         if _is_structure(name):
@@ -101,7 +110,8 @@ class GraphCandidates(Candidates):
         if _MEMBERSHIP.match(name):
             return [InputSpec((BATCH,), "int64", "membership")]
         if name.startswith("edge_type"):
-            relations = min((getattr(each, "num_relations", 0) for each in self._layers), key=lambda n: (not n, n))
+            counts = [getattr(layer, "num_relations", 0) for layer in self._layers]
+            relations = min(counts, key=lambda count: (not count, count))  # the least that any layer states
             return [InputSpec((EDGES,), "int64", limit=relations)]
         if name.startswith("edge_weight"):
             return [InputSpec((EDGES,), fill="ones")]
@@ -117,11 +127,11 @@ class GraphCandidates(Candidates):
         if name in ("pos", "coords", "coord"):
             yield InputSpec((rows, 3))
         if rows == EDGES:
-            widths = (getattr(each, "edge_dim", 0) for each in self._layers)
+            widths = (getattr(layer, "edge_dim", 0) for layer in self._layers)
             yield from (InputSpec((rows, width)) for width in widths if width)
         yield from distinct(spec for layer in self._layers for spec in self.for_layer(layer, name))[:_MAX_WIDTHS]
         for tables in self._of_kind(nn.ModuleList):  # one for each column, as for an atom's properties
-            if len(tables) and all(isinstance(each, nn.Embedding) for each in tables):
+            if len(tables) and all(isinstance(table, nn.Embedding) for table in tables):
                 yield InputSpec((rows, len(tables)), "int64", limit=2)
         yield from (InputSpec((rows, width)) for width in (_USUAL_FEATURES, 3, 1))
 
@@ -144,6 +154,7 @@ def _widths_of(layer: nn.Module) -> list[int]:
 
 
 def _number(layer: nn.Module, name: str) -> list[int]:
+    """The layer's attribute of this name as a list of one integer, or an empty list."""
     value = getattr(layer, name, None)
     value = value[0] if isinstance(value, tuple) else value  # a layer for two kinds of node
     return [value] if isinstance(value, int) else []
@@ -154,9 +165,12 @@ def _is_structure(name: str) -> bool:
 
 
 def _has_structure(names: list[str], model: nn.Module) -> bool:
-    """`edges` may be an image's, and a dense `adj` belongs to a batch of small graphs."""
-    has_graph_layers = any(hasattr(each, "propagate") for each in model.modules())
-    takes_images = any(isinstance(each, nn.Conv2d | nn.Conv3d) for each in model.modules())
+    """Whether these parameters describe a graph's edges.
+
+    A name is not always enough: `edges` may be an image's, and a dense `adj` belongs to a batch of small graphs.
+    """
+    has_graph_layers = any(hasattr(layer, "propagate") for layer in model.modules())
+    takes_images = any(isinstance(layer, nn.Conv2d | nn.Conv3d) for layer in model.modules())
     if any(_EDGE_LIST.match(name) and name != "edges" for name in names):
         return True
     if any(_end_of(name, names) for name in names):
@@ -168,8 +182,10 @@ def _has_structure(names: list[str], model: nn.Module) -> bool:
 
 
 def _end_of(name: str, names: list[str]) -> str | None:
-    """Where the edges come as two lists. With no nodes beside them, `src` and `dst` may be anything."""
-    for source, target in _ENDS.items() if any(map(_NODE_FEATURES.match, names)) else ():
+    """Which end of the edges this input lists, where they come as two lists."""
+    if not any(map(_NODE_FEATURES.match, names)):  # with no nodes beside them, `src` and `dst` may be anything
+        return None
+    for source, target in _ENDS.items():
         if {source, target} <= set(names) and name in (source, target):
             return "sources" if name == source else "targets"
     return None
@@ -183,7 +199,10 @@ def _own_methods(model: nn.Module) -> list[Callable[..., Any]]:
     """The model's `forward`, and every method that the user wrote for it or its layers."""
     kinds = {kind for layer in model.modules() for kind in type(layer).__mro__}
     own = [kind for kind in kinds if is_users(kind)]
-    return [type(model).forward, *(each for kind in own for each in vars(kind).values() if inspect.isfunction(each))]
+    return [
+        type(model).forward,
+        *(member for kind in own for member in vars(kind).values() if inspect.isfunction(member)),
+    ]
 
 
 def _source_of(functions: list[Callable[..., Any]]) -> str:

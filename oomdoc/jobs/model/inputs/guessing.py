@@ -4,7 +4,7 @@ import dataclasses
 import heapq
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch import nn
 
@@ -16,18 +16,27 @@ from oomdoc.jobs.plan import BATCH, InputSpec, Plan, Size
 from oomdoc.system.errors import UsageError, with_hint
 from oomdoc.system.units import format_shape
 
-_MAX_ATTEMPTS = 150
-_MAX_RESIZED = 4
-_UNSUSPECTED_COST = 20  # of changing an input that the failure did not depend on
-_CAPTION_LENGTH = 64
-_MAX_COLUMNS = 64
+# Judgements, which trade the chance of finding an input against the calls of the model that the search takes.
+_MAX_ATTEMPTS = 150  # for one layout
+_MAX_RESIZED = 4  # failures that are tried at other sizes, once those attempts are spent
+_MAX_COLUMNS = 64  # of a table
+_UNSUSPECTED_COST = 20  # of changing an input that the failure did not depend on, in places down its candidates
+
+_CAPTION_LENGTH = 64  # in tokens, beside an image. A judgement, since the model leaves it open
 
 Specs = tuple[InputSpec, ...]
 
 
 class Guesser:
+    """Works out a model's inputs by trying them.
+
+    Planning makes one where no feed or hook builds the batch. It calls `confirm` if the user gave --input, and `guess`
+    otherwise.
+    """
+
     def __init__(self, trier: Trier, size: Size | None, examples: Sequence[Size], kind: type[Candidates]) -> None:
-        self._trier, self._given_size = trier, size
+        self._trier = trier
+        self._given_size = size
         self._candidates = kind(trier.model, size, examples)
         self._resizer = Resizer(trier, size, examples)
 
@@ -53,9 +62,9 @@ class Guesser:
         )
 
     def confirm(self, stated: Plan) -> Plan:
-        """The plan for inputs that the user stated."""
-        tables = [each for each in self._trier.model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
-        limit = max((each.num_embeddings for each in tables), default=1)
+        """Check the inputs that the user stated, and complete their plan."""
+        tables = [layer for layer in self._trier.model.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
+        limit = max((table.num_embeddings for table in tables), default=1)
         specs = tuple(dataclasses.replace(_as_named(spec), limit=limit) for spec in with_structure(stated.inputs))
         attempt = self._trier.attempt(self._sized(stated, specs))
         if attempt.error or attempt.folded_rows:
@@ -63,22 +72,27 @@ class Guesser:
         if attempt.error:
             raise with_hint(attempt.error, f"The input was {', '.join(map(str, specs))}. Check --input.")
         # What no embedding reads is a label or a mask: class 0 is always in range, and ones hide nothing.
-        specs = tuple(
-            spec
-            if at in attempt.table_sizes or "int" not in spec.dtype or spec.fill != "random"
-            else dataclasses.replace(spec, fill="ones" if is_mask(spec.name or "") and tables else "zeros")
-            for at, spec in enumerate(attempt.plan.inputs)
-        )
-        return dataclasses.replace(attempt.plan, inputs=specs)
+        inputs = list(attempt.plan.inputs)
+        for position, spec in enumerate(inputs):
+            if position not in attempt.table_sizes and "int" in spec.dtype and spec.fill == "random":
+                fill = "ones" if is_mask(spec.name or "") and tables else "zeros"
+                inputs[position] = dataclasses.replace(spec, fill=fill)
+        return dataclasses.replace(attempt.plan, inputs=tuple(inputs))
 
     def _search(self, layout: Plan, failures: list[Attempt]) -> Attempt | None:
-        """Go on from whichever attempt got furthest, with the likeliest change to the inputs that it failed on."""
+        """Search for inputs of this layout that run, adding each attempt that does not to `failures`.
+
+        It goes on from whichever attempt got furthest, with the likeliest change to the inputs that it failed on.
+        """
         choices = self._candidates.for_names([spec.name or "" for spec in layout.inputs])
-        queue, order = [(0, 0, 0, tuple(each[0] for each in choices))], itertools.count(1)
+        likeliest = tuple(candidates[0] for candidates in choices)
+        # A heap, ordered by the most layers done, then the least cost of the changes, then the order of arrival.
+        queue = [(0, 0, 0, likeliest)]
+        order = itertools.count(1)
         tried: dict[Specs, Attempt] = {}
         resized: list[Attempt] = []
         while queue and len(tried) < _MAX_ATTEMPTS:
-            behind, cost, _, specs = heapq.heappop(queue)
+            minus_progress, cost, _, specs = heapq.heappop(queue)
             if specs in tried:
                 continue
             if not self._suits_given_size(specs):
@@ -89,47 +103,66 @@ class Guesser:
                     return attempt
                 failures.append(attempt)
                 corrections = list(self._corrections(specs, attempt))
-                is_furthest = attempt.progress > max((each.progress for each in resized), default=0)
+                is_furthest = attempt.progress > max((earlier.progress for earlier in resized), default=0)
                 if is_furthest and not corrections and _may_be_the_size(attempt):
                     resized.append(attempt)
                     if found := self._resizer.resized(attempt):
                         return found
-                behind = -attempt.progress
-                changes = [*((0, each) for each in corrections), *_alternatives(specs, choices, attempt.suspects)]
-            for extra, changed in changes:
-                heapq.heappush(queue, (behind, cost + extra, next(order), changed))
-        # A model may refuse a size before any layer has run, or only in its loss.
-        sized = sorted((each for each in tried.values() if each.plan.size), key=lambda each: -each.progress)
+                minus_progress = -attempt.progress
+                changes = [
+                    *((0, corrected) for corrected in corrections),
+                    *_alternatives(specs, choices, attempt.suspects),
+                ]
+            for added_cost, changed in changes:
+                heapq.heappush(queue, (minus_progress, cost + added_cost, next(order), changed))
+        return self._at_another_size(tried.values(), resized)
+
+    def _at_another_size(self, failures: Iterable[Attempt], resized: list[Attempt]) -> Attempt | None:
+        """Try other sizes for one failure of each kind, except the kinds that are among `resized` already.
+
+        A model may refuse a size before any layer has run, or only in its loss.
+        """
+        sized = [attempt for attempt in failures if attempt.plan.size]
+        sized.sort(key=lambda attempt: -attempt.progress)
         by_error: dict[str, Attempt] = {}
-        for each in [*resized, *sized]:
-            by_error.setdefault(re.sub(r"\d+", "", str(each.error)), each)
-        remaining = [each for each in by_error.values() if not any(each is done for done in resized)]
+        for attempt in [*resized, *sized]:
+            by_error.setdefault(re.sub(r"\d+", "", str(attempt.error)), attempt)
+        remaining = [attempt for attempt in by_error.values() if not any(attempt is done for done in resized)]
         return next(filter(None, map(self._resizer.resized, remaining[:_MAX_RESIZED])), None)
 
     def _corrections(self, specs: Specs, attempt: Attempt) -> Iterator[Specs]:
-        """What the layer that failed asks for."""
+        """Yield the inputs, changed in each way that would suit the layer that failed."""
         if attempt.runs_along_batch:
             yield _transposed(specs)
-        raw = sorted(at for at in attempt.raw_inputs if at < len(specs))
+        raw = sorted(position for position in attempt.raw_inputs if position < len(specs))
         if attempt.layer and len(raw) == 1 and attempt.suspects <= attempt.raw_inputs:
             for spec in self._candidates.for_layer(attempt.layer, specs[raw[0]].name or ""):
-                yield _all_as(specs, [at for at in _twins(specs, raw[0]) if at >= raw[0]], spec)
+                yield _all_as(
+                    specs, [position for position in _alike_inputs(specs, raw[0]) if position >= raw[0]], spec
+                )
                 yield _all_as(specs, raw, spec)
-        widths = {at: width for at in raw if (width := specs[at].width)}
+        widths = {}
+        for position in raw:
+            if width := specs[position].width:
+                widths[position] = width
         if not attempt.layer or not attempt.widths or not widths:
             return
         # The layer was given our inputs joined to each other or to features, or cut into patches.
         got, wanted = attempt.widths
         total = sum(widths.values()) + wanted - got
-        shares = {at: (total + index) // len(widths) for index, at in enumerate(reversed(widths))}
-        options = [shares, *({at: width + wanted - got} for at, width in reversed(widths.items()))]
-        options += [{at: width * wanted // got} for at, width in widths.items() if got and width * wanted % got == 0]
+        shares = {position: (total + index) // len(widths) for index, position in enumerate(reversed(widths))}
+        options = [shares, *({position: width + wanted - got} for position, width in reversed(widths.items()))]
+        options += [
+            {position: width * wanted // got} for position, width in widths.items() if got and width * wanted % got == 0
+        ]
         for option in options:
             if all(0 < width <= wanted for width in option.values()):
-                yield _with(specs, {at: specs[at].with_width(width) for at, width in option.items()})
+                yield _replaced(
+                    specs, {position: specs[position].with_width(width) for position, width in option.items()}
+                )
 
     def _as_meant(self, attempt: Attempt) -> Attempt:
-        """An input may run and yet be wrong."""
+        """Correct inputs that ran and yet are wrong, such as those whose batch was taken for the sequence."""
         plan = attempt.plan
         if attempt.folded_rows and attempt.reshaped_to:
             fixed = dataclasses.replace(plan.inputs[0], dimensions=(BATCH, *attempt.reshaped_to))
@@ -140,12 +173,13 @@ class Guesser:
             return self._resizer.resized(attempt) or attempt
         if attempt.runs_along_batch:
             other = self._trier.attempt(dataclasses.replace(plan, inputs=_transposed(plan.inputs)))
-            if not other.error and not other.runs_along_batch and other.output_has_batch >= attempt.output_has_batch:
+            loses_batch = attempt.output_has_batch and not other.output_has_batch
+            if not other.error and not other.runs_along_batch and not loses_batch:
                 return other
         return self._as_columns(attempt) or attempt
 
     def _as_columns(self, attempt: Attempt) -> Attempt | None:
-        """A model that picks a few columns of its input takes any length, and means a table."""
+        """Narrow a sequence to a table, if the model takes any length only because it picks a few columns."""
         plan = attempt.plan
         if len(plan.size or ()) != 1 or not attempt.elements or self._candidates.handles_sequences:
             return None
@@ -153,7 +187,7 @@ class Guesser:
             self._trier.attempt(dataclasses.replace(plan, inputs=_with_length(plan.inputs, columns), size=None))
             for columns in range(1, _MAX_COLUMNS + 1)
         )
-        found = next((each for each in narrower if not each.error), None)
+        found = next((narrow for narrow in narrower if not narrow.error), None)
         is_table = found and found.elements == attempt.elements and found.plan.inputs[0].width != (plan.size or ())[0]
         return found if is_table else None
 
@@ -172,18 +206,18 @@ class Guesser:
 
 
 def _as_named(spec: InputSpec) -> InputSpec:
-    """Sequences of length 0 would take no memory."""
+    """Fill an input that is named as lengths with real ones. Sequences of length 0 would take no memory."""
     are_lengths = is_lengths(spec.name or "") and spec.dimensions == (BATCH,) and "int" in spec.dtype
     return dataclasses.replace(spec, fill="lengths") if are_lengths else spec
 
 
 def _mixes_devices(attempt: Attempt) -> bool:
-    """No other input would mend that."""
+    """Whether it failed on tensors of two devices, which no other input would mend."""
     return bool(re.search("same device|two devices|other tensors on cpu", str(attempt.error)))
 
 
 def _may_be_the_size(attempt: Attempt) -> bool:
-    suspects = [attempt.plan.inputs[at] for at in attempt.suspects]
+    suspects = [attempt.plan.inputs[position] for position in attempt.suspects]
     is_one_kind = len({spec.dimensions for spec in suspects}) == 1
     return is_one_kind and all(spec.rank and spec.fill == "random" for spec in suspects)
 
@@ -192,37 +226,39 @@ def _alternatives(
     specs: Specs, choices: list[list[InputSpec]], suspects: frozenset[int]
 ) -> Iterator[tuple[int, Specs]]:
     """Each change of one input, with its cost. Later inputs come first, since less is known of them."""
-    for at in reversed(range(len(specs))):
-        twins = _twins(specs, at)
-        for rank, spec in enumerate(choices[at], 1):
-            cost = rank + _UNSUSPECTED_COST if suspects and at not in suspects else rank
-            if at == twins[0] and len(twins) > 1:
-                yield cost, _all_as(specs, twins, spec)
-            yield cost + (len(twins) > 1), _with(specs, {at: spec})
+    for position in reversed(range(len(specs))):
+        alike = _alike_inputs(specs, position)
+        for rank, spec in enumerate(choices[position], 1):
+            cost = rank + _UNSUSPECTED_COST if suspects and position not in suspects else rank
+            if len(alike) > 1:
+                if position == alike[0]:
+                    yield cost, _all_as(specs, alike, spec)
+                cost += 1  # changing one of them alone is less likely
+            yield cost, _replaced(specs, {position: spec})
 
 
-def _twins(specs: Specs, at: int) -> list[int]:
-    """Inputs that are alike, as a Siamese network's are, tend to be wrong together."""
-    return [other for other, spec in enumerate(specs) if spec.is_like(specs[at])]
+def _alike_inputs(specs: Specs, position: int) -> list[int]:
+    """The positions of the inputs that are like this one. As in a Siamese network, they tend to be wrong together."""
+    return [other for other, spec in enumerate(specs) if spec.is_like(specs[position])]
 
 
 def _all_as(specs: Specs, positions: list[int], spec: InputSpec) -> Specs:
-    return _with(specs, {at: dataclasses.replace(spec, name=specs[at].name) for at in positions})
+    return _replaced(specs, {position: dataclasses.replace(spec, name=specs[position].name) for position in positions})
 
 
-def _with(specs: Specs, changes: dict[int, InputSpec]) -> Specs:
-    return tuple(changes.get(at, spec) for at, spec in enumerate(specs))
+def _replaced(specs: Specs, changes: dict[int, InputSpec]) -> Specs:
+    return tuple(changes.get(position, spec) for position, spec in enumerate(specs))
 
 
 def _with_length(specs: Specs, length: int) -> Specs:
     return tuple(
-        dataclasses.replace(spec, dimensions=tuple(length if each == "L" else each for each in spec.dimensions))
+        dataclasses.replace(spec, dimensions=tuple(length if side == "L" else side for side in spec.dimensions))
         for spec in specs
     )
 
 
 def _transposed(specs: Specs) -> Specs:
-    """Batch first for sequence first, or the reverse. Padding masks have the batch first either way."""
+    """Swap the batch and the sequence in each input but the masks, which have the batch first either way."""
     return tuple(
         dataclasses.replace(spec, dimensions=(*spec.dimensions[1::-1], *spec.dimensions[2:]))
         if set(spec.dimensions[:2]) == {BATCH, "L"} and not is_mask(spec.name or "")

@@ -18,13 +18,14 @@ from oomdoc.system.errors import UsageError
 Hooks = dict[str, Callable[..., Any]]
 
 _SIGNATURES = {"build_batch": ("batch", "size"), "compute_loss": ("model", "batch"), "build_optimizer": ("model",)}
-_DEFAULT_SIDE = 256
+_DEFAULT_SIDE = 256  # without --size. A judgement, which has to serve as a length and as an image's side
 
 
 def find_hooks(namespace: dict[str, Any], notes: list[str], is_script: bool) -> Hooks:
     hooks = {}
     for name, parameters in _SIGNATURES.items():
-        if not callable(hook := namespace.get(name)):
+        hook = namespace.get(name)
+        if not callable(hook):
             continue
         try:
             inspect.signature(hook).bind(*parameters)
@@ -39,11 +40,16 @@ def find_hooks(namespace: dict[str, Any], notes: list[str], is_script: bool) -> 
 
 
 def plan_for_batch_hook(trier: Trier, build: Build, given: Size | None, spreads: bool) -> Plan:
-    """One side may mean a length, a square or a cube. What the hook and the model make of each tells which."""
+    """Find the size to give `build_batch`, and how to pass its batch to the model.
+
+    One side may mean a length, a square or a cube. What the hook and the model make of each tells which. `spreads` says
+    that the batch goes to `forward`, and not whole to a loss hook or a training step.
+    """
     size = given or (_DEFAULT_SIDE,)
     failures: list[Attempt] = []
     unbuilt: list[Exception] = []
-    for sides in [size] if len(size) > 1 else [size * rank for rank in (1, 2, 3)]:
+    sizes = [size] if len(size) > 1 else [size * rank for rank in (1, 2, 3)]
+    for sides in sizes:
         try:
             sample = build(Plan(size=sides), 2)
         except torch.cuda.OutOfMemoryError:
@@ -57,7 +63,7 @@ def plan_for_batch_hook(trier: Trier, build: Build, given: Size | None, spreads:
                 return _as_built(attempt.plan, build)
             failures.append(attempt)
     if not failures:
-        raise unbuilt[-1 if len(unbuilt) == 1 else 1]
+        raise unbuilt[0] if len(unbuilt) == 1 else unbuilt[1]  # of several, the square's
     best = max(failures, key=lambda attempt: attempt.progress)
     best = Resizer(trier, given, ()).resized(best) or best
     if best.error:
@@ -70,28 +76,32 @@ def _ways_to_pass(model: torch.nn.Module, sample: Any) -> Sequence[int | None]:
     parameters = named_parameters(model.forward)
     if not isinstance(sample, tuple | list) or not parameters:
         return [None, WHOLE]
-    least = max(1, sum(each.default is each.empty for each in parameters))
+    least = max(1, sum(parameter.default is parameter.empty for parameter in parameters))
     most = min(len(sample), len(parameters))
-    last_name, last = parameters[most - 1].name, sample[most - 1]
+    last_name = parameters[most - 1].name
+    last = sample[most - 1]
     is_like_a_mask = is_mask(last_name) and (most < len(sample) or getattr(last, "dtype", None) == torch.bool)
     counts = list(range(most, least - 1, -1))
     if most == len(sample) and not is_target(last_name) and not is_like_a_mask:
         counts = counts[1:] + counts[:1]
-    return [*(None if count == len(sample) else count for count in counts or [len(sample)]), WHOLE]
+    counts = counts or [len(sample)]
+    ways = [None if count == len(sample) else count for count in counts]
+    return [*ways, WHOLE]
 
 
 def _as_built(plan: Plan, build: Build) -> Plan:
-    """The size as the hook uses it: not at all, or on more sides than it was given."""
+    """Correct the plan's size to how the hook uses it: not at all, or on more sides than it was given."""
 
     def shapes(size: Size, batch: int = 2) -> list[torch.Size] | None:
         try:
             made = build(dataclasses.replace(plan, size=size), batch)
         except Exception:  # it is particular about its size, so it uses it
             return None
-        return [each.shape for each in tree_leaves(made) if isinstance(each, torch.Tensor)]
+        return [value.shape for value in tree_leaves(made) if isinstance(value, torch.Tensor)]
 
     assert plan.size
-    usual, doubled = shapes(plan.size), shapes(tuple(2 * side for side in plan.size))
+    usual = shapes(plan.size)
+    doubled = shapes(tuple(2 * side for side in plan.size))
     if usual and usual == shapes(plan.size, 3):
         raise UsageError("build_batch() makes the same batch whatever its `batch` argument is. Use that as the count.")
     if usual and usual == doubled:

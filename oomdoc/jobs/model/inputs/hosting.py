@@ -15,14 +15,17 @@ _LOOKUPS = ("embedding", "embedding_bag", "index_select")
 
 
 def left_on_host(model: nn.Module) -> frozenset[str]:
-    """Before it is placed: the weights on the CPU, if its own code has put others on the card."""
+    """Name the weights on the CPU, if the model's own code has put others on the card. Call it before placing."""
     weights = weights_by_name(model)
-    is_split = any(each.is_cuda for each in weights.values())
-    return frozenset(name for name, each in weights.items() if is_split and not each.is_cuda)
+    is_split = any(weight.is_cuda for weight in weights.values())
+    return frozenset(name for name, weight in weights.items() if is_split and not weight.is_cuda)
 
 
 class Hosting:
-    """For one call of a model whose weights are all on the card.
+    """Moves weights back to the CPU, for one call of a model whose weights are all on the card.
+
+    `Trier.attempt_at` makes one and calls the model inside `temporarily`. Its follower calls `before` for each
+    operation, and `names` then says which weights were moved.
 
     A weight that meets only data on the CPU goes back there if it is a table, or if the model's code had left it there.
     Any other such meeting is the model's mistake, and fails as it would after `model.cuda()`.
@@ -38,9 +41,9 @@ class Hosting:
         return tuple(self._returned)
 
     def before(self, function: Any, tensors: list[torch.Tensor]) -> None:
-        weights = {self._names[id(each)]: each for each in tensors if id(each) in self._names}
-        data = [each for each in tensors if id(each) not in self._names]
-        if not weights or not data or any(each.is_cuda or not each.dim() for each in data):
+        weights = {self._names[id(tensor)]: tensor for tensor in tensors if id(tensor) in self._names}
+        data = [tensor for tensor in tensors if id(tensor) not in self._names]
+        if not weights or not data or any(tensor.is_cuda or not tensor.dim() for tensor in data):
             return
         is_lookup = getattr(function, "__name__", "") in _LOOKUPS
         for name, weight in weights.items():
@@ -50,7 +53,7 @@ class Hosting:
 
     @contextlib.contextmanager
     def temporarily(self) -> Iterator[None]:
-        """The next call may be given other inputs."""
+        """Put the weights on the card again afterwards, since the next call may be given other inputs."""
         try:
             yield
         finally:

@@ -34,6 +34,7 @@ def library_model(prefix: str, name: str, arguments: dict[str, Any]) -> LibraryM
 
 
 def closest(name: str, known: list[str]) -> str:
+    """A sentence for an error message, which suggests the known names that are most like this one."""
     close = difflib.get_close_matches(name, known)
     return f" Did you mean {' or '.join(close)}?" if close else " Check the name."
 
@@ -46,7 +47,10 @@ def _import_library(prefix: str) -> Any:
 
 
 def _import_diffusers() -> Any:
-    """Without bitsandbytes, which would start CUDA. No trial could then be forked, and each would import all anew."""
+    """Import diffusers without bitsandbytes, which would start CUDA.
+
+    No trial could then be forked, and each would import everything anew.
+    """
     if importlib.util.find_spec("peft"):
         importlib.import_module("peft")  # which must still see it
     with hidden("bitsandbytes"):
@@ -54,7 +58,8 @@ def _import_diffusers() -> Any:
 
 
 def _torchvision(library: Any, name: str, arguments: dict[str, Any]) -> LibraryModel:
-    if name.lower() not in (known := library.models.list_models()):
+    known = library.models.list_models()
+    if name.lower() not in known:
         raise UsageError(f"torchvision has no model {name}.{closest(name, known)}")
     builder = library.models.get_model_builder(name)
     if "weights_backbone" in inspect.signature(builder).parameters:
@@ -73,10 +78,10 @@ def _hugging_face(library: Any, name: str, arguments: dict[str, Any]) -> Library
         config = library.AutoConfig.from_pretrained(name, trust_remote_code=False, **arguments)
     except (OSError, ValueError) as error:
         raise _no_config(name, error) from None
-    named = (getattr(library, each, None) for each in config.architectures or ())
+    named = (getattr(library, class_name, None) for class_name in config.architectures or ())
     model_class = next(filter(None, named), None)
     build = model_class._from_config if model_class else library.AutoModel.from_config
-    parts = [config, *(getattr(config, each, None) for each in getattr(config, "sub_configs", ()))]
+    parts = [config, *(getattr(config, part_name, None) for part_name in getattr(config, "sub_configs", ()))]
 
     def stated(key: str) -> Any:
         return next(filter(None, (getattr(part, key, None) for part in parts)), None)

@@ -16,12 +16,16 @@ _DEFAULT_SIDE = 1024  # pixels, where the config states no size
 # By the start of the class's name, as their pipelines have them.
 _PIXELS_A_LATENT = {"Sana": 32, "Flux": 16, "Chroma": 16, "QwenImage": 16}
 _PROMPT_TOKENS = {"UNet": 77, "SD3": 333, "PixArt": 300, "Sana": 300, "AuraFlow": 256, "Lumina": 256}
+# For any other family.
+_USUAL_PIXELS_A_LATENT = 8
 _USUAL_PROMPT_TOKENS = 512
 _PROMPT_WIDTHS = ("encoder_hid_dim", "joint_attention_dim", "caption_channels", "cap_feat_dim", "cross_attention_dim")
 _TIME_IDS = 6  # SDXL's original size, crop and target size
 
 
 class Diffusion:
+    """The `Feed` of a `diffusers:` target."""
+
     def plan(self, trier: Trier, options: Options, device: torch.device) -> Plan:
         model: Any = trier.model
         if len(options.size or ()) > 2:
@@ -43,13 +47,14 @@ class Diffusion:
         return dataclasses.replace(attempt.plan, guesses=(Guess("input", " and ".join(parts), "--input"),), notes=notes)
 
     def batch(self, model: Any, plan: Plan, batch: int, size: Size, device: torch.device) -> dict[str, Any]:
-        config, names = model.config, list(inspect.signature(model.forward).parameters)
+        config = model.config
+        names = list(inspect.signature(model.forward).parameters)
         patch = config.get("patch_size") if "img_shapes" not in names else 1
         step = _pixels_a_latent(model) * (patch if isinstance(patch, int) else 1)
         if any(side % step for side in size):
             raise models_fault(ValueError(f"the image's sides must be multiples of {step}"))
         rows, columns = (side // _pixels_a_latent(model) for side in size)
-        dtype = next(each.dtype for each in model.parameters() if each.is_floating_point())
+        dtype = next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
 
         def floats(*shape: int) -> torch.Tensor:
             return torch.rand(shape, dtype=dtype, device=device)
@@ -59,7 +64,8 @@ class Diffusion:
 
         is_packed = "img_ids" in names or "img_shapes" in names  # patches in a row, as tokens
         shape = (rows * columns, config.in_channels) if is_packed else (config.in_channels, rows, columns)
-        tokens, axes = _prompt_tokens(model), len(config.get("axes_dims_rope") or ())
+        tokens = _prompt_tokens(model)
+        axes = len(config.get("axes_dims_rope") or ())
         makers = {
             names[0]: lambda: floats(batch, *shape),
             "timestep": lambda: ones(batch),
@@ -91,8 +97,10 @@ def _by_family(model: Any, table: dict[str, int], usual: int) -> int:
 
 
 def _pixels_a_latent(model: Any) -> int:
-    """Along one side. A model with three channels works on the pixels themselves."""
-    return 1 if model.config.get("in_channels") in (1, 3) else _by_family(model, _PIXELS_A_LATENT, 8)
+    """How many pixels a latent spans along one side. A model with one or three channels works on pixels."""
+    return (
+        1 if model.config.get("in_channels") in (1, 3) else _by_family(model, _PIXELS_A_LATENT, _USUAL_PIXELS_A_LATENT)
+    )
 
 
 def _prompt_tokens(model: Any) -> int:

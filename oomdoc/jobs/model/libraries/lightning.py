@@ -44,7 +44,7 @@ class _Anything:
 
 
 class _Trainer(_Anything):
-    """What a step or a schedule may ask of the Trainer, in the middle of a single-GPU run."""
+    """A stand-in for the Trainer, which answers as one would in a single-GPU run. The lengths are arbitrary."""
 
     max_epochs = max_steps = estimated_stepping_batches = num_training_batches = 1000
     world_size = num_devices = num_nodes = accumulate_grad_batches = 1
@@ -63,12 +63,13 @@ def complete(model: Any) -> None:
 
 
 def attach(model: Any, optimizers: list[torch.optim.Optimizer] | None = None) -> None:
+    """Give the model a stand-in for its Trainer."""
     model._trainer = _Trainer()
     model._trainer.optimizers = optimizers or _Anything()
 
 
 def replace_trainer(model: Any, optimizers: list[torch.optim.Optimizer]) -> None:
-    """With plain functions, so that the model's copies share them."""
+    """Replace the methods that need a Trainer. They become plain functions, so the model's copies share them."""
     attach(model, optimizers)
     schedulers = [_Anything()] * getattr(model, "_oomdoc_schedulers", 1)
     model.log = model.log_dict = model.print = model.clip_gradients = lambda *_, **__: None
@@ -88,7 +89,7 @@ def training_step(model: Any, batch: Any) -> Any:
 
 
 def own_optimizers(model: Any) -> list[torch.optim.Optimizer]:
-    """Those that `configure_optimizers` makes, even if it then fails on a schedule that needs the data."""
+    """The optimizers that `configure_optimizers` makes, even if it then fails on a schedule that needs the data."""
     made: list[torch.optim.Optimizer] = []
 
     def remembering(original: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
@@ -102,5 +103,5 @@ def own_optimizers(model: Any) -> list[torch.optim.Optimizer]:
         if not made:
             raise
         return made
-    model._oomdoc_schedulers = sum(hasattr(each, "optimizer") for each in returned)
-    return [each for each in returned if isinstance(each, torch.optim.Optimizer)]
+    model._oomdoc_schedulers = sum(hasattr(value, "optimizer") for value in returned)
+    return [value for value in returned if isinstance(value, torch.optim.Optimizer)]

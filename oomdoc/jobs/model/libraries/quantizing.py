@@ -19,18 +19,18 @@ class Quantization:
     packs_scales: bool = True  # "double quantisation"
     compute_dtype: torch.dtype | None = None  # None: that of the other weights
     skipped: tuple[str, ...] | None = None  # None: those that the model's library skips
-    outlier_threshold: float = 6.0
+    outlier_threshold: float = 6.0  # transformers' default for `llm_int8_threshold`
 
 
 def quantization_for(options: Options, config: Mapping[str, Any] | None) -> Quantization | None:
-    """The flag beats the model's `quantization_config`."""
+    """How to quantise the model, if at all. The flag beats the model's `quantization_config`."""
     if options.quantize:
         return None if options.quantize == UNQUANTIZED else Quantization(options.quantize)
     return _stated_in(config, options.target) if config else None
 
 
 def _stated_in(settings: Mapping[str, Any], source: str) -> Quantization:
-    """With the libraries' defaults."""
+    """Read a `quantization_config`, with the libraries' defaults for what it does not state."""
     method = settings.get("quant_method", "bitsandbytes")
     if method != "bitsandbytes" or not (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
         raise UsageError(
@@ -50,9 +50,12 @@ def _stated_in(settings: Mapping[str, Any], source: str) -> Quantization:
 
 
 def quantize(model: nn.Module, how: Quantization, device: torch.device, dtype: torch.dtype | None = None) -> None:
-    """In place, and a layer at a time, so that the whole model is never on the card. `dtype` is the other weights'."""
+    """Quantise in place, a layer at a time, so that the whole model is never on the card.
+
+    `dtype` is that of the weights that are not quantised.
+    """
     skipped = [*(_usually_skipped(model) if how.skipped is None else how.skipped), *_kept_in_fp32(model)]
-    names = [name for name, each in model.named_modules() if name and _is_linear(each) and not _among(name, skipped)]
+    names = [name for name, layer in model.named_modules() if name and _is_linear(layer) and not _among(name, skipped)]
     if not names:
         raise UsageError(f"{type(model).__name__} has no linear layers to quantise. Drop --quantize.")
     for name in names:
@@ -66,7 +69,7 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 def _among(name: str, patterns: list[str]) -> bool:
-    return any(re.search(rf"(^|\.){re.escape(each)}(\.|$)", name) for each in patterns)
+    return any(re.search(rf"(^|\.){re.escape(pattern)}(\.|$)", name) for pattern in patterns)
 
 
 def _kept_in_fp32(model: nn.Module) -> list[str]:
@@ -78,16 +81,17 @@ def _usually_skipped(model: Any) -> list[str]:
     if type(model).__module__.startswith("diffusers"):
         return []
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    tables = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)}
+    tables = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
     last = [name.rpartition(".")[0] for name, _ in model.named_parameters()][-1:]
-    linear = [(name, each) for name, each in model.named_modules() if _is_linear(each)]
-    return [*last, *(name for name, each in linear if each is head or id(each.weight) in tables)]
+    linear = [(name, layer) for name, layer in model.named_modules() if _is_linear(layer)]
+    return [*last, *(name for name, layer in linear if layer is head or id(layer.weight) in tables)]
 
 
 def _quantized(layer: Any, how: Quantization, device: torch.device, dtype: torch.dtype | None) -> nn.Module:
     import bitsandbytes as bnb
 
-    weight, dtype = layer.weight.data, dtype or layer.weight.dtype
+    weight = layer.weight.data
+    dtype = dtype or layer.weight.dtype
     weight = torch.empty_like(weight, device="cpu") if weight.is_meta else weight
     weight = weight if isinstance(layer, nn.Linear) else weight.T
     outputs, inputs = weight.shape

@@ -1,4 +1,4 @@
-"""What a plan says of a model from transformers or diffusers, by which techniques know whether they apply."""
+"""What a plan says of a model from transformers or diffusers, by which fixes know whether they apply."""
 
 import dataclasses
 import json
@@ -21,7 +21,8 @@ def check_suits(target: Target, model: Any, options: Options) -> str | None:
         check_generates(model)
     if options.image_size and not isinstance(target.feed, VisionLanguage):
         raise UsageError("--image-size is for an hf: model that takes images beside its text. Use --size instead.")
-    if not (quantization := quantization_for(options, target.quantization_config)):
+    quantization = quantization_for(options, target.quantization_config)
+    if not quantization:
         return None
     if not options.inference and not options.lora:
         raise UsageError(
@@ -34,6 +35,7 @@ def check_suits(target: Target, model: Any, options: Options) -> str | None:
 
 
 def with_traits(plan: Plan, target: Target, model: Any, options: Options) -> Plan:
+    """Add to the plan how a pretrained model is loaded, and whether it predicts the next token."""
     library = type(model).__module__.partition(".")[0]
     if library not in ("transformers", "diffusers") or not hasattr(model, "from_pretrained"):
         return plan
@@ -41,7 +43,7 @@ def with_traits(plan: Plan, target: Target, model: Any, options: Options) -> Pla
     source = json.dumps(name, ensure_ascii=False) if where in LIBRARIES else "model_name"
     if target.subfolder:
         source += f', subfolder="{target.subfolder}"'
-    has_labels = bool(plan.feed) or any(each.name == "labels" for each in plan.inputs) or not plan.inputs
+    has_labels = bool(plan.feed) or any(spec.name == "labels" for spec in plan.inputs) or not plan.inputs
     guesses = plan.guesses
     if where == "hf" and not options.precision and model.config.dtype:
         dtype = str(model.config.dtype).removeprefix("torch.")

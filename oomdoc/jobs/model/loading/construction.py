@@ -27,15 +27,20 @@ def parse_argument(text: str) -> tuple[str, Any]:
 
 
 def missing_arguments(maker: Any, arguments: dict[str, Any]) -> list[str]:
-    return [each.name for each in named_parameters(maker) if each.default is each.empty and each.name not in arguments]
+    return [
+        parameter.name
+        for parameter in named_parameters(maker)
+        if parameter.default is parameter.empty and parameter.name not in arguments
+    ]
 
 
 def takes(maker: Any, name: str) -> bool:
     parameters = inspect.signature(maker).parameters
-    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return name in parameters or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
 def construct(value: Any, name: str, arguments: dict[str, Any], guesses: list[Guess]) -> nn.Module:
+    """Get a model from an instance, a class or a factory. Any guess that this takes is added to `guesses`."""
     if isinstance(value, nn.Module):
         if arguments:
             raise UsageError(f"{name} is already built, so --arg cannot apply. Name its class or factory instead.")
@@ -46,16 +51,16 @@ def construct(value: Any, name: str, arguments: dict[str, Any], guesses: list[Gu
     if missing := missing_arguments(value, arguments):
         raise _needs(name, missing)
     if unknown := [key for key in arguments if not takes(value, key)]:
-        known = ", ".join(each.name for each in named_parameters(value))
+        known = ", ".join(parameter.name for parameter in named_parameters(value))
         raise UsageError(f"{name} takes no argument {unknown[0]}. For --arg it has: {known or 'none'}.")
     return as_model(value(**arguments), name)
 
 
 def as_model(made: Any, name: str) -> nn.Module:
-    """Factories often return the model with its optimizer or its input size."""
+    """Pick the model out of what a factory returned, which often holds its optimizer or its input size too."""
     parts = made if isinstance(made, tuple) else (made,)
-    models = [each for each in parts if isinstance(each, nn.Module)]
-    models = [each for each in models if next(each.parameters(), None) is not None] or models
+    models = [part for part in parts if isinstance(part, nn.Module)]
+    models = [model for model in models if next(model.parameters(), None) is not None] or models
     if len(models) != 1:
         raise UsageError(f"{name} returned a {type(made).__name__}. It has to return one torch.nn.Module.")
     return models[0]
@@ -69,19 +74,24 @@ def _needs(name: str, missing: list[str]) -> UsageError:
 def _with_config(maker: Any, name: str, arguments: dict[str, Any], guesses: list[Guess]) -> dict[str, Any]:
     """Fill a parameter such as `config` or `args`. Any --arg that the maker itself does not take goes into it."""
     parameters = named_parameters(maker)
-    own = {key: value for key, value in arguments.items() if key in {each.name for each in parameters}}
+    own = {key: value for key, value in arguments.items() if key in {parameter.name for parameter in parameters}}
     fields = {key: value for key, value in arguments.items() if key not in own}
     namespace = vars(inspect.getmodule(maker) or types)
     for parameter in parameters:
         is_missing = parameter.default is parameter.empty
-        if parameter.name in own or not (is_missing or (fields and not takes(maker, "*"))):
+        if parameter.name in own:
+            continue
+        if not is_missing and (not fields or takes(maker, "*")):  # no field needs it, as where **kwargs takes them
             continue
         if template := _config_for(parameter, namespace):
             label = template.__name__ + "()" if isinstance(template, type) else f"the file's {type(template).__name__}"
             guesses.append(Guess("arguments", f"{parameter.name}={label}", "--arg FIELD=VALUE or build_model()"))
             return {**own, parameter.name: _filled(template, fields)}
-        if is_missing and _CONFIG.match(parameter.name) and (read := _fields_read(maker, parameter.name)):
-            if missing := [each for each in read if each not in fields]:
+        if not is_missing or not _CONFIG.match(parameter.name):
+            continue
+        if read := _fields_read(maker, parameter.name):
+            missing = [key for key in read if key not in fields]
+            if missing:
                 raise _needs(f"{name}'s {parameter.name}", missing)
             return {**own, parameter.name: _Settings(fields)}
     return arguments
@@ -104,31 +114,33 @@ def _config_for(parameter: inspect.Parameter, namespace: dict[str, Any]) -> Any:
     if is_config_class:
         return kind
     classes = [
-        each
-        for name, each in namespace.items()
-        if isinstance(each, type) and each.__module__ == namespace["__name__"] and _CONFIG.match(name)
+        value
+        for name, value in namespace.items()
+        if isinstance(value, type) and value.__module__ == namespace["__name__"] and _CONFIG.match(name)
     ]
     return classes[0] if len(classes) == 1 else None
 
 
 def _filled(template: Any, fields: dict[str, Any]) -> Any:
+    """Set these fields in a configuration, which may be a dictionary, a class or an object."""
     if isinstance(template, dict):
         return type(template)({**template, **fields})
     if isinstance(template, type):
         given = {key: value for key, value in fields.items() if takes(template, key)}
         if missing := missing_arguments(template, given):
             raise _needs(template.__name__, missing)
-        template, fields = template(**given), {key: value for key, value in fields.items() if key not in given}
+        template = template(**given)
+        fields = {key: value for key, value in fields.items() if key not in given}
     for key, value in fields.items():
         if not hasattr(template, key):
-            known = ", ".join(each for each in dir(template) if not each.startswith("_"))
+            known = ", ".join(name for name in dir(template) if not name.startswith("_"))
             raise UsageError(f"{type(template).__name__} has no field {key}. For --arg it has: {known:.300}.")
         object.__setattr__(template, key, value)  # it may be frozen
     return template
 
 
 def _fields_read(maker: Any, name: str) -> list[str]:
-    """`width` for each `args.width` or `args["width"]` in the constructor."""
+    """List the fields that the constructor reads from a parameter: `width` for `args.width` or `args["width"]`."""
     found = []
     with contextlib.suppress(OSError, TypeError, SyntaxError):
         code = inspect.getsource(maker.__init__ if isinstance(maker, type) else maker)  # type: ignore[misc]
@@ -142,7 +154,7 @@ def _fields_read(maker: Any, name: str) -> list[str]:
 
 
 class _Settings(dict[str, Any]):
-    """Serves as a namespace and as a dictionary."""
+    """A configuration made of --arg values, which serves as a namespace and as a dictionary."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:

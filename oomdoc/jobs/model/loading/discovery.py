@@ -18,7 +18,7 @@ _MODEL_LIBRARIES = ("torchvision.models", "timm", "transformers", "torch.hub", "
 _NOT_MODELS = ("torch.nn.modules.loss", "torchvision.transforms", "torchmetrics", "timm.data", "timm.loss")
 _NOT_MODEL_WORDS = ("loss", "criterion", "tokenizer", "config", "processor", "trainer", "arguments", "optim", "sched")
 _KEEP_A_MODEL = ("to", "cuda", "cpu", "train", "eval", "half", "float", "apply")
-USUAL_NAMES = ("model", "net", "network")
+_USUAL_NAMES = ("model", "net", "network")
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,16 @@ class Found:
 
 
 class Finder:
+    """Picks out the model among the instances, classes and factories of an imported file.
+
+    The loader in target.py makes one after the import. It calls `find` if the target names nothing in the file, and
+    `site_of` if it does. A maker is a class of module or a factory that the file defines.
+    """
+
     def __init__(self, source: Source, target: str) -> None:
-        self._source, self._target, self._namespace = source, target, source.namespace
+        self._source = source
+        self._target = target
+        self._namespace = source.namespace
         self._nodes = {
             node.name: node
             for node in source.tree.body
@@ -40,15 +48,17 @@ class Finder:
         while found := {name for name in set(self._nodes) - self._makers if self._is_factory(name)}:
             self._makers |= found
         self._calls = [site for site in sites(source) if getattr(site.scope, "name", None) not in self._makers]
-        self._sites = [site for site in self._calls if self.makes_a_model(site.call.func) and not _only_wraps(site)]
+        self._sites = [site for site in self._calls if self._makes_a_model(site.call.func) and not _only_wraps(site)]
 
     def find(self, has_arguments: bool) -> Found:
+        """Prefer an instance, then the call with which a script builds its model, then a class or a factory."""
         definitions = self._outermost_definitions()
         instances = self._outermost_instances(definitions)
         built = self._built_by_script() or self._called_the_model(definitions)
         for statement, error in self._source.skipped:  # or some part of the model would pass for it
-            methods = {getattr(each, "name", "") for each in getattr(statement, "body", ())}
-            is_the_model = not built and scripts.assigned_in(statement) & set(USUAL_NAMES) - self._namespace.keys()
+            methods = {getattr(member, "name", "") for member in getattr(statement, "body", ())}
+            undefined_names = set(_USUAL_NAMES) - self._namespace.keys()
+            is_the_model = not built and scripts.assigned_in(statement) & undefined_names
             if is_the_model or methods & {"forward", "training_step"}:
                 raise error
         if instances and not has_arguments and not (built and self._has_failed(built.variable)):
@@ -65,7 +75,7 @@ class Finder:
         return next((site for site in self._sites if ast.unparse(site.call.func) == name), None)
 
     def _one_of(self, names: list[str]) -> str:
-        names = [name for name in names if name.lower() in USUAL_NAMES] or names
+        names = [name for name in names if name.lower() in _USUAL_NAMES] or names
         if len(names) > 1:
             raise UsageError(
                 f"{self._target} holds several models: {', '.join(names)}. Name one, like {self._target}:{names[0]}"
@@ -87,14 +97,16 @@ class Finder:
     def _built_by_script(self) -> Site | None:
         """Where a training script makes its one model."""
         candidates = [site for site in self._sites if not self._is_passed_on(site) and self._source.is_script]
-        usual = [site for site in candidates if site.variable in USUAL_NAMES]
+        usual = [site for site in candidates if site.variable in _USUAL_NAMES]
         trained = [site for site in usual if scripts.calls_training(site.scope, self._source.trainers)]
-        return next(iter(trained or usual), candidates[0] if len(candidates) == 1 else None)
+        if usual:
+            return (trained or usual)[0]
+        return candidates[0] if len(candidates) == 1 else None
 
     def _called_the_model(self, definitions: list[str]) -> Site | None:
         """Where a script gets its `model` from elsewhere, as in `models.__dict__[args.arch]()` or `build(cfg)`."""
         made = (site for site in self._calls if site.variable not in scripts.names_in(site.call))
-        site = next((site for site in made if site.variable in USUAL_NAMES), None)
+        site = next((site for site in made if site.variable in _USUAL_NAMES), None)
         if not site or not self._source.is_script:
             return None
         # Asked last, since it builds each definition.
@@ -102,47 +114,61 @@ class Finder:
 
     def _is_passed_on(self, site: Site) -> bool:
         """Whether it only makes a part of what another site builds."""
-        return any(
-            any(node is site.call for node in ast.walk(other.call))
-            or (other.scope is site.scope and other.variable != site.variable in scripts.names_in(other.call))
-            for other in self._sites
-            if other is not site
-        )
+        for other in self._sites:
+            if other is site:
+                continue
+            if any(node is site.call for node in ast.walk(other.call)):
+                return True
+            makes_another_variable = other.scope is site.scope and other.variable != site.variable
+            if makes_another_variable and site.variable in scripts.names_in(other.call):
+                return True
+        return False
 
     def _outermost_instances(self, definitions: list[str]) -> dict[str, nn.Module]:
+        """The modules with weights that are no part of another, by name. If some have an optimizer, only those."""
         items = reversed(self._namespace.items())
-        found = {id(each): (name, each) for name, each in items if isinstance(each, nn.Module) and _has_weights(each)}
-        inner = {id(part) for _, each in found.values() for part in each.modules() if part is not each}
-        instances = {name: each for key, (name, each) in reversed(found.items()) if key not in inner}
-        optimizers = [each for each in self._namespace.values() if isinstance(each, torch.optim.Optimizer)]
-        optimised = {id(each) for optimizer in optimizers for each in optimizer.param_groups[0]["params"]}
-        if trained := {name: each for name, each in instances.items() if optimised & set(map(id, each.parameters()))}:
+        found = {
+            id(value): (name, value) for name, value in items if isinstance(value, nn.Module) and _has_weights(value)
+        }
+        inner = {id(part) for _, module in found.values() for part in module.modules() if part is not module}
+        instances = {name: module for key, (name, module) in reversed(found.items()) if key not in inner}
+        optimizers = [value for value in self._namespace.values() if isinstance(value, torch.optim.Optimizer)]
+        optimised = {id(weight) for optimizer in optimizers for weight in optimizer.param_groups[0]["params"]}
+        trained = {name: module for name, module in instances.items() if optimised & set(map(id, module.parameters()))}
+        if trained:
             return trained
         # A block that is tried out, or a backbone, is not the network that is made of it.
         classes = [name for name in definitions if _is_module_class(self._namespace[name])]
         for name in classes:
-            if not any(isinstance(each, self._namespace[name]) for each in instances.values()):
-                site, used = self.site_of(name), scripts.names_in(self._nodes[name])
+            if not any(isinstance(module, self._namespace[name]) for module in instances.values()):
+                site = self.site_of(name)
+                passed_names = scripts.names_in(site.call) if site else set()
+                used_names = scripts.names_in(self._nodes[name])
                 instances = {
-                    key: each
-                    for key, each in instances.items()
-                    if not (site and key in scripts.names_in(site.call))
-                    and (key in USUAL_NAMES or not used & {key, type(each).__name__})
+                    key: module
+                    for key, module in instances.items()
+                    if key not in passed_names
+                    and (key in _USUAL_NAMES or not used_names & {key, type(module).__name__})
                 }
         return instances
 
     def _outermost_definitions(self) -> list[str]:
+        """The names of the makers that no other maker uses."""
         uses = {name: scripts.names_in(self._nodes[name]) & self._makers - {name} for name in self._makers}
         outer = [name for name in self._nodes if name in uses and not any(name in used for used in uses.values())]
         if len(outer) > 1:
             outer = [name for name in outer if not _is_weightless(self._namespace[name])] or outer
-            outer = [name for name in outer if not ((site := self.site_of(name)) and self._is_passed_on(site))] or outer
+            outer = [name for name in outer if not self._makes_only_a_part(name)] or outer
         # Among several, a network that is made of this file's blocks beats a block that nothing uses.
         composite = [name for name in outer if uses[name]]
         others = [self._namespace[name] for name in outer if name not in composite]
-        return composite if len(composite) == 1 and all(missing_arguments(each, {}) for each in others) else outer
+        return composite if len(composite) == 1 and all(missing_arguments(maker, {}) for maker in others) else outer
 
-    def makes_a_model(self, callee: ast.expr) -> bool:
+    def _makes_only_a_part(self, name: str) -> bool:
+        site = self.site_of(name)
+        return site is not None and self._is_passed_on(site)
+
+    def _makes_a_model(self, callee: ast.expr) -> bool:
         name, value = ast.unparse(callee), scripts.resolve(callee, self._namespace)
         origin = str(getattr(value, "__module__", ""))
         if origin.startswith(_NOT_MODELS) or any(word in name.lower() for word in _NOT_MODEL_WORDS):
@@ -150,31 +176,33 @@ class Finder:
         return name in self._makers or _is_module_class(value) or origin.startswith(_MODEL_LIBRARIES)
 
     def _is_factory(self, name: str) -> bool:
-        """Decided by reading the function, since calling a stranger's function could do anything."""
+        """Whether the function returns a model. It is only read, since calling it could do anything."""
         nodes = list(scripts.own_nodes(self._nodes[name]))
-        assignments = [each for each in nodes if isinstance(each, ast.Assign)]
+        assignments = [node for node in nodes if isinstance(node, ast.Assign)]
 
         def is_model(value: ast.expr | None, seen: frozenset[str] = frozenset()) -> bool:
             match value:
                 case ast.Name(id=variable) if variable not in seen:
-                    sources = (each.value for each in assignments if ast.unparse(each.targets[0]) == variable)
-                    return any(is_model(each, seen | {variable}) for each in sources)
+                    sources = (
+                        assignment.value for assignment in assignments if ast.unparse(assignment.targets[0]) == variable
+                    )
+                    return any(is_model(source, seen | {variable}) for source in sources)
                 case ast.IfExp(body=body, orelse=orelse):
                     return is_model(body, seen) or is_model(orelse, seen)
                 case ast.Tuple(elts=[first, *_]):
                     return is_model(first, seen)
                 case ast.Call(func=ast.Attribute(value=owner, attr=method)) if method in _KEEP_A_MODEL:
                     return is_model(owner, seen)
-            return isinstance(value, ast.Call) and self.makes_a_model(value.func)
+            return isinstance(value, ast.Call) and self._makes_a_model(value.func)
 
         is_function = isinstance(self._nodes[name], ast.FunctionDef) and name not in self._source.trainers
-        return is_function and any(is_model(each.value) for each in nodes if isinstance(each, ast.Return))
+        return is_function and any(is_model(node.value) for node in nodes if isinstance(node, ast.Return))
 
 
 def _only_wraps(site: Site) -> bool:
-    """As `DataParallel(model)` does, where the model was made on another line."""
+    """Whether the call only wraps a model that another line made, as `DataParallel(model)` does."""
     is_wrapper = ast.unparse(site.call.func).endswith(("DataParallel", "DDP"))
-    return is_wrapper and not any(isinstance(each, ast.Call) for each in site.call.args[:1])
+    return is_wrapper and not any(isinstance(argument, ast.Call) for argument in site.call.args[:1])
 
 
 def _has_weights(module: nn.Module) -> bool:

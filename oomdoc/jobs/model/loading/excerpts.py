@@ -17,7 +17,7 @@ from oomdoc.jobs.model.loading.importing import Source
 from oomdoc.jobs.model.loading.sandbox import TrainingStarted
 from oomdoc.watcher.failures import out_of_memory_in
 
-_MAX_CALLERS = 3
+_MAX_CALLERS = 3  # through which an argument is traced back. A judgement, which also ends any recursion
 _ONLY_PLACES = re.compile(r"^(\w+) = (\1\.(to|cuda)\(|[\w.]*(DataParallel|DDP|compile|prepare)\(\1\b)")
 _OVERRIDES = "_oomdoc_overrides"
 
@@ -32,34 +32,36 @@ class Site:
 
 
 def sites(source: Source) -> Iterator[Site]:
-    scopes: list[scripts.Scope] = [each for each in source.tree.body if isinstance(each, ast.FunctionDef)]
+    scopes: list[scripts.Scope] = [
+        statement for statement in source.tree.body if isinstance(statement, ast.FunctionDef)
+    ]
     for scope in [source.tree, *scopes]:
         nodes = list(scripts.own_nodes(scope))
-        variables = {
-            call: node.targets[0].id
-            for node in nodes
-            if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)
-            for call in scripts.chained_calls(node.value)
-        }
+        variables: dict[ast.AST, str] = {}
+        for node in nodes:
+            if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+                for call in scripts.chained_calls(node.value):
+                    variables[call] = node.targets[0].id
         yield from (Site(scope, node, variables.get(node)) for node in nodes if isinstance(node, ast.Call))
 
 
 def build_as_at(source: Source, site: Site, overrides: dict[str, Any]) -> Any:
-    """What the site makes, with some of its arguments replaced, as it is when training starts."""
-    call, original = site.call, copy.copy(site.call)
+    """Build what the site makes, with some of its arguments replaced, as it is when training starts."""
+    call = site.call
+    original = copy.copy(site.call)
     if overrides:
         order = list(inspect.signature(scripts.resolve(call.func, source.namespace)).parameters)
         first = min((order.index(name) for name in overrides if name in order), default=len(call.args))
         named = [*map(ast.keyword, order[first:], call.args[first:]), *call.keywords]
         call.args = call.args[:first]
-        call.keywords = [each for each in named if each.arg not in overrides]
+        call.keywords = [keyword for keyword in named if keyword.arg not in overrides]
         call.keywords.append(ast.keyword(None, ast.Name(_OVERRIDES, ast.Load())))
     try:
         source.namespace[_OVERRIDES] = overrides
         if not site.variable:
             return _evaluate(source, site.scope, call, call.lineno)
-        training = (each for each in scripts.own_nodes(site.scope) if isinstance(each, ast.Call))
-        starts = [each.lineno for each in training if scripts.calls_training(each, source.trainers)]
+        calls = (node for node in scripts.own_nodes(site.scope) if isinstance(node, ast.Call))
+        starts = [node.lineno for node in calls if scripts.calls_training(node, source.trainers)]
         before = min((line for line in starts if line > call.lineno), default=call.lineno + 1)
         return _evaluate(source, site.scope, ast.Name(site.variable, ast.Load()), before, again=site.variable)
     finally:
@@ -74,7 +76,7 @@ def script_optimizer(source: Source) -> Callable[[nn.Module], torch.optim.Optimi
         return None
     ((site, kind),) = found
     named = dict(zip(list(inspect.signature(kind).parameters)[1:], site.call.args[1:], strict=False))
-    named |= {each.arg: each.value for each in site.call.keywords if each.arg and each.arg != "params"}
+    named |= {keyword.arg: keyword.value for keyword in site.call.keywords if keyword.arg and keyword.arg != "params"}
     settings = {}
     for name, value in named.items():
         with contextlib.suppress(Exception):
@@ -82,14 +84,19 @@ def script_optimizer(source: Source) -> Callable[[nn.Module], torch.optim.Optimi
     if any(settings.get(name) is None for name in named.keys() & {"momentum", "amsgrad"}):
         return None  # these change its state
     settings = {name: value for name, value in settings.items() if value is not None}
-    return lambda model: kind([each for each in model.parameters() if each.requires_grad], **settings)
+    return lambda model: kind([weight for weight in model.parameters() if weight.requires_grad], **settings)
 
 
 def _evaluate(
     source: Source, scope: scripts.Scope, expression: ast.expr, before: int, again: str = "", depth: int = 0
 ) -> Any:
-    """`again` is a variable to make anew, even if importing the file has made it."""
-    variables, errors = dict(source.namespace), []
+    """Evaluate an expression, after running the lines above line `before` that it depends on.
+
+    `again` is a variable to make anew, even if importing the file has made it. `depth` counts the callers through which
+    an argument has been traced.
+    """
+    variables = dict(source.namespace)
+    errors = []
     variables.pop(again, None)
 
     def run(statements: list[ast.stmt]) -> None:
@@ -108,7 +115,9 @@ def _evaluate(
     modules = {name for name, value in variables.items() if inspect.ismodule(value)}
     local: list[ast.stmt] = []
     if isinstance(scope, ast.FunctionDef):
-        earlier = [each for each in scripts.statements_of(scope, source.trainers) if each.lineno < before]
+        earlier = [
+            statement for statement in scripts.statements_of(scope, source.trainers) if statement.lineno < before
+        ]
         local, names = scripts.needed_for(names, earlier, modules)
         for name, (caller, value, line) in _arguments_of(source, scope).items():
             if name in names and depth < _MAX_CALLERS:
@@ -119,25 +128,31 @@ def _evaluate(
                         raise
     outer = scripts.statements_of(source.tree, source.trainers)
     if scope is source.tree:
-        outer = [each for each in outer if each.lineno < before]
-        outer = [each for each in outer if each not in source.ran or again in scripts.names_in(each)]
+        outer = [statement for statement in outer if statement.lineno < before]
+        outer = [
+            statement for statement in outer if statement not in source.ran or again in scripts.names_in(statement)
+        ]
     else:
-        outer = [each for each in outer if each not in source.ran]
-        names -= {name for each in local for name in scripts.assigned_in(each)} | variables.keys()
+        outer = [statement for statement in outer if statement not in source.ran]
+        local_names = {name for statement in local for name in scripts.assigned_in(statement)}
+        names -= local_names | variables.keys()
     run([*scripts.needed_for(names, outer, modules)[0], *local])
     try:
         return eval(source.compiled(ast.Expression(expression), "eval"), variables)
     except NameError as error:
-        raise next((each for each in errors if isinstance(each, Exception)), error) from None
+        raise next((earlier for earlier in errors if isinstance(earlier, Exception)), error) from None
 
 
 def _arguments_of(source: Source, function: ast.FunctionDef) -> dict[str, tuple[scripts.Scope, ast.expr, int]]:
     """For each parameter: the expression that the function's first caller gives it, with that scope and line."""
-    names = [each.arg for each in function.args.args]
+    names = [parameter.arg for parameter in function.args.args]
     defaults = zip(reversed(names), reversed(function.args.defaults), strict=False)
     found: dict[str, tuple[scripts.Scope, ast.expr, int]]
     found = {name: (source.tree, value, function.lineno) for name, value in defaults}
-    for site in [each for each in sites(source) if ast.unparse(each.call.func) == function.name][:1]:
-        given = [*zip(names, site.call.args, strict=False), *((each.arg, each.value) for each in site.call.keywords)]
+    for site in [call_site for call_site in sites(source) if ast.unparse(call_site.call.func) == function.name][:1]:
+        given = [
+            *zip(names, site.call.args, strict=False),
+            *((keyword.arg, keyword.value) for keyword in site.call.keywords),
+        ]
         found |= {name: (site.scope, value, site.call.lineno + 1) for name, value in given if name}
     return found

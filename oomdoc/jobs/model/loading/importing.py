@@ -19,6 +19,11 @@ from oomdoc.watcher.failures import out_of_memory_in
 
 @dataclass
 class Source:
+    """A user's file as it was imported: its module, its syntax tree, and which of its statements ran.
+
+    `import_file` makes one and fills it in, a statement at a time. `Finder`, excerpts.py and left_out.py then read it.
+    """
+
     module: types.ModuleType
     tree: ast.Module
     trainers: set[str]  # its functions that train
@@ -31,12 +36,13 @@ class Source:
         return vars(self.module)
 
     def compiled(self, code: ast.Module | ast.Expression, mode: str) -> types.CodeType:
+        """Compile a part of the file, under the file's own name and `__future__` imports."""
         imports = [node for node in self.tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
-        flags = sum({getattr(__future__, each.name).compiler_flag for node in imports for each in node.names})
+        flags = sum({getattr(__future__, alias.name).compiler_flag for node in imports for alias in node.names})
         return compile(ast.fix_missing_locations(code), str(self.module.__file__), mode, flags, True)
 
     def cause_of(self, error: BaseException) -> BaseException:
-        """A name that is not defined leads back to the line that failed to define it."""
+        """Trace a NameError back to the error of the line that failed to define the name."""
         for statement, earlier in reversed(self.skipped):
             if isinstance(error, NameError) and error.name in scripts.assigned_in(statement):
                 error = earlier
@@ -44,14 +50,16 @@ class Source:
 
 
 def import_file(path: Path) -> Source:
+    """Run a file a statement at a time. From where it would start training, only its definitions are run."""
     path = path.resolve()
     try:
         tree = ast.parse(read_source(path), str(path))
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"{path.name} is not valid Python: {error}. Name the file that defines the model.") from None
     trainers = scripts.training_functions(tree)
-    is_script = bool(trainers) or any(scripts.calls_training(each, trainers) for each in scripts.own_nodes(tree))
-    source, stopped = Source(_empty_module(path, tree), tree, trainers, is_script), False
+    is_script = bool(trainers) or any(scripts.calls_training(node, trainers) for node in scripts.own_nodes(tree))
+    source = Source(_empty_module(path, tree), tree, trainers, is_script)
+    stopped = False
     sys.argv = [str(path)]
     for statement in tree.body:
         if not isinstance(statement, scripts.DEFINITIONS):
@@ -62,7 +70,8 @@ def import_file(path: Path) -> Source:
             exec(source.compiled(ast.Module([statement], []), "exec"), source.namespace)
             source.ran.add(statement)
         except TrainingStarted:
-            stopped = source.is_script = True
+            stopped = True
+            source.is_script = True
         except (Exception, SystemExit) as error:
             if not source.is_script or out_of_memory_in(error):
                 raise
@@ -71,6 +80,7 @@ def import_file(path: Path) -> Source:
 
 
 def _empty_module(path: Path, tree: ast.Module) -> types.ModuleType:
+    """Register a module for the file, inside its package if it has one, and make its neighbours importable."""
     levels = max((node.level for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)), default=0)
     packages: list[str] = []
     root = path.parent
@@ -79,10 +89,13 @@ def _empty_module(path: Path, tree: ast.Module) -> types.ModuleType:
         root = root.parent
     # A package's own folder comes last, since its files may be named like standard modules.
     sys.path.insert(0, str(root))
-    sys.path += [str(path.parent), str(Path.cwd()), *([str(root.parent)] if not packages else [])]
+    sys.path += [str(path.parent), str(Path.cwd())]
+    if not packages:
+        sys.path.append(str(root.parent))
     stem = path.stem if packages or path.stem not in sys.modules else f"_probed_{path.stem}"
     module = types.ModuleType(".".join([*packages, stem]))
-    module.__file__, module.__package__ = str(path), ".".join(packages)
+    module.__file__ = str(path)
+    module.__package__ = ".".join(packages)
     if levels:
         importlib.import_module(module.__package__)
     sys.modules[module.__name__] = module

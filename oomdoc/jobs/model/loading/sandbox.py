@@ -12,12 +12,16 @@ from oomdoc.compat import patches
 
 
 class TrainingStarted(BaseException):
-    """Not an Exception, so that a script's own `except` lets it through."""
+    """Raised in place of a backward pass. It is no Exception, so a script's own `except` lets it through."""
 
 
 @dataclass
 class Flags:
-    """A script's own argparse flags, which --arg may set."""
+    """A script's own argparse flags, which --arg may set.
+
+    The loader in target.py makes one from --arg. `sandbox` fills in `used` and `missing` as the script parses its
+    flags.
+    """
 
     given: dict[str, Any]
     used: set[str] = field(default_factory=set)
@@ -26,15 +30,18 @@ class Flags:
 
 @contextlib.contextmanager
 def sandbox(flags: Flags) -> Iterator[None]:
-    parse, load = argparse.ArgumentParser.parse_known_args, nn.Module.load_state_dict
+    parse = argparse.ArgumentParser.parse_known_args
+    load = nn.Module.load_state_dict
 
     def stop(*_: Any, **__: Any) -> None:
         raise TrainingStarted
 
     def parse_leniently(parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
-        flags.missing += [each.dest for each in parser._actions if each.required and each.dest not in flags.given]
-        for each in (*parser._actions, *parser._mutually_exclusive_groups):
-            vars(each)["required"] = False
+        flags.missing += [
+            action.dest for action in parser._actions if action.required and action.dest not in flags.given
+        ]
+        for action_or_group in (*parser._actions, *parser._mutually_exclusive_groups):
+            vars(action_or_group)["required"] = False
         values, rest = parse(parser, args or [], namespace)
         for name in flags.given.keys() & {action.dest for action in parser._actions}:
             setattr(values, name, flags.given[name])
@@ -55,5 +62,5 @@ def sandbox(flags: Flags) -> Iterator[None]:
 
 
 def _no_weights(*_: Any, **__: Any) -> dict[str, Any]:
-    """Their values make no difference to memory."""
+    """Stand in for a download of weights, whose values make no difference to memory."""
     return {}

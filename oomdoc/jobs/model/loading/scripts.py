@@ -15,15 +15,16 @@ Scope = ast.Module | ast.FunctionDef
 
 
 def training_functions(tree: ast.Module) -> set[str]:
+    """The names of the file's functions that train, themselves or through another of them."""
     functions = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
     trainers: set[str] = set()
-    while found := {each.name for each in functions if calls_training(each, trainers)} - trainers:
+    while found := {function.name for function in functions if calls_training(function, trainers)} - trainers:
         trainers |= found
     return trainers
 
 
 def calls_training(node: ast.AST, trainers: set[str]) -> bool:
-    calls = (each for each in ast.walk(node) if isinstance(each, ast.Call))
+    calls = (child for child in ast.walk(node) if isinstance(child, ast.Call))
     return any(ast.unparse(call.func) in trainers or is_training_call(call) for call in calls)
 
 
@@ -35,9 +36,10 @@ def is_training_call(call: ast.Call) -> bool:
 
 
 def _is_more_than_a_mode(call: ast.Call) -> bool:
-    is_data = any(isinstance(each, ast.Constant) and isinstance(each.value, str) for each in call.args)
-    is_data |= any(re.search("loader|data|epochs", ast.unparse(each)) for each in call.args)
-    return is_data or len(call.args) > 1 or any(each.arg != "mode" for each in call.keywords)
+    """Whether a call of `.train` is given more than the mode that `nn.Module.train` takes."""
+    is_data = any(isinstance(argument, ast.Constant) and isinstance(argument.value, str) for argument in call.args)
+    is_data |= any(re.search("loader|data|epochs", ast.unparse(argument)) for argument in call.args)
+    return is_data or len(call.args) > 1 or any(keyword.arg != "mode" for keyword in call.keywords)
 
 
 def is_main_guard(statement: ast.AST) -> bool:
@@ -45,15 +47,15 @@ def is_main_guard(statement: ast.AST) -> bool:
 
 
 def names_in(node: ast.AST) -> set[str]:
-    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+    return {child.id for child in ast.walk(node) if isinstance(child, ast.Name)}
 
 
 def assigned_in(statement: ast.AST) -> set[str]:
     """The variables that it sets or, as in `model.fc = ...`, changes."""
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return {statement.name}
-    stores = (each for each in ast.walk(statement) if isinstance(getattr(each, "ctx", None), ast.Store))
-    imports = (each.asname or each.name for each in ast.walk(statement) if isinstance(each, ast.alias))
+    stores = (node for node in ast.walk(statement) if isinstance(getattr(node, "ctx", None), ast.Store))
+    imports = (node.asname or node.name for node in ast.walk(statement) if isinstance(node, ast.alias))
     return {re.split(r"\W", text)[0] for text in (*map(ast.unparse, stores), *imports)}
 
 
@@ -93,7 +95,8 @@ def statements_of(scope: ast.AST, trainers: set[str]) -> list[ast.stmt]:
 
 def needed_for(names: set[str], statements: list[ast.stmt], modules: set[str]) -> tuple[list[ast.stmt], set[str]]:
     """The statements that make these names what they are, and every name that those use, other than `modules`."""
-    needed, names = [], names - modules
+    needed = []
+    names = names - modules
     for statement in reversed(statements):
         if _affected_by(statement) & names:
             needed.append(statement)
@@ -112,14 +115,15 @@ def _affected_by(statement: ast.stmt) -> set[str]:
 
 def example_shapes(tree: ast.Module) -> list[tuple[int, ...]]:
     """The shapes written out where the file tries its model, as in `net(torch.randn(1, 3, 224, 224))`."""
-    scopes = [tree, *(each for each in tree.body if isinstance(each, ast.FunctionDef))]
+    scopes = [tree, *(statement for statement in tree.body if isinstance(statement, ast.FunctionDef))]
     shapes = []
     for call in (node for scope in scopes for node in own_nodes(scope) if isinstance(node, ast.Call)):
         name = ast.unparse(call.func).rpartition(".")[2]
-        given = [*call.args, *(each.value for each in call.keywords)]
-        sides = next((each.elts for each in given if isinstance(each, ast.Tuple | ast.List)), call.args)
-        shape = [each.value if isinstance(each, ast.Constant) else None for each in sides]
-        shape = [1, *shape] if name == "summary" and len(shape) == 3 else shape
+        given = [*call.args, *(keyword.value for keyword in call.keywords)]
+        sides = next((value.elts for value in given if isinstance(value, ast.Tuple | ast.List)), call.args)
+        shape = [side.value if isinstance(side, ast.Constant) else None for side in sides]
+        if name == "summary" and len(shape) == 3:  # given with no batch
+            shape = [1, *shape]
         if name in _TENSOR_MAKERS and len(shape) > 3 and all(type(side) is int and side > 0 for side in shape[1:]):
             shapes.append((1, *shape[1:]))
     return [shape for shape in shapes if shape[-1] >= _SMALLEST_IMAGE_SIDE]  # type: ignore[misc, operator]

@@ -37,9 +37,17 @@ from oomdoc.system import frames
 from oomdoc.system.errors import UsageError, with_hint
 from oomdoc.watcher.failures import out_of_memory_in
 
+_MAX_REASON_CHARACTERS = 100  # of an error that a note quotes: about one line
+
 
 @dataclass
 class Target:
+    """How to build a model, with all that its file or library says about training it.
+
+    `load_target` makes one for `LoadedModel`, which calls `make_model`. That may add to `guesses` and `notes`, which
+    `make_plan` then copies into the plan.
+    """
+
     build: Callable[[], nn.Module]
     hooks: Hooks = field(default_factory=dict)
     optimizers: list[torch.optim.Optimizer] = field(default_factory=list)  # those that the file made for itself
@@ -78,29 +86,38 @@ def load_target(options: Options, pickled_target: bytes | None = None) -> Target
 
 
 class _Loader:
-    """A target in a file or a module."""
+    """Loads a target that is in a file or a module.
+
+    `load_target` makes one and takes its `target`. The constructor imports the file and finds the model in it. The
+    model is built later, when `Target.make_model` calls `_build`.
+    """
 
     def __init__(self, options: Options, arguments: dict[str, Any]) -> None:
         where, name = split_target(options.target)
-        self._where, self._flags = where, Flags(arguments)
+        self._where = where
+        self._flags = Flags(arguments)
         self._source: Source | None = None
         self.target = target = Target(self._build)
         with self._running_their_code():
             path = Path(where) if Path(where).is_file() else _own_file_of(where)
             source = self._source = import_file(path) if path else None
             module = source.module if source else importlib.import_module(where)
-            self._found = self._find(module, name or ("build_model" if hasattr(module, "build_model") else ""))
+            if not name and hasattr(module, "build_model"):
+                name = "build_model"
+            self._found = self._find(module, name)
             target.hooks = find_hooks(vars(module), target.notes, bool(source and source.is_script))
-            target.optimizers = [each for each in vars(module).values() if isinstance(each, torch.optim.Optimizer)]
+            target.optimizers = [value for value in vars(module).values() if isinstance(value, torch.optim.Optimizer)]
             if not source:
                 return
             target.examples = scripts.example_shapes(source.tree)
             target.script_optimizer = excerpts.script_optimizer(source) if source.is_script else None
-        target.cause_of, target.notes = source.cause_of, target.notes + _habits_left_out(source, options)
+        target.cause_of = source.cause_of
+        target.notes = target.notes + _notes_on_settings_left_out(source, options)
         if not options.inference:
             target.left_out = find_left_out(source)
         for statement, error in source.skipped[:1]:
-            reason = textwrap.shorten(f"{type(error).__name__}: {error}".splitlines()[0], 100, placeholder="…")
+            first_line = f"{type(error).__name__}: {error}".splitlines()[0]
+            reason = textwrap.shorten(first_line, _MAX_REASON_CHARACTERS, placeholder="…")
             place = f"line {statement.lineno} of {Path(where).name}"
             target.notes.append(f"Went on without {place} and what depends on it. {reason.rstrip(':.')}.")
 
@@ -125,14 +142,16 @@ class _Loader:
         return Found(name, value, finder.site_of(name) if finder else None)
 
     def _build(self) -> nn.Module:
-        found, source = self._found, self._source
+        found = self._found
+        source = self._source
         is_maker = callable(found.value) and not isinstance(found.value, nn.Module)
         own = {key: value for key, value in self._flags.given.items() if is_maker and takes(found.value, key)}
-        is_needed = is_maker and missing_arguments(found.value, own)
+        lacks_arguments = is_maker and missing_arguments(found.value, own)
         was_chosen_here = any(guess.what == "model" for guess in self.target.guesses)
         with self._running_their_code():
-            is_as_in_file = is_needed or (source and source.is_script and was_chosen_here)
-            if is_as_in_file and (model := self._build_as_the_file_does(own)) is not None:
+            is_as_in_file = lacks_arguments or (source and source.is_script and was_chosen_here)
+            model = self._build_as_the_file_does(own) if is_as_in_file else None
+            if model is not None:
                 return model
             try:
                 return construct(found.value, found.name, self._arguments | own, self.target.guesses)
@@ -141,12 +160,15 @@ class _Loader:
             except Exception as error:  # some defaults have never been run together
                 if is_as_in_file or own or out_of_memory_in(error):
                     raise
-                if (model := self._build_as_the_file_does(own)) is None:
+                model = self._build_as_the_file_does(own)
+                if model is None:
                     raise
                 return model
 
     def _build_as_the_file_does(self, overrides: dict[str, Any]) -> nn.Module | None:
-        source, site = self._source, self._found.site
+        """Build the model by the file's own call. Returns None where `construct` should be tried instead."""
+        source = self._source
+        site = self._found.site
         if not source or not site:
             return None
         try:
@@ -168,6 +190,7 @@ class _Loader:
 
     @contextlib.contextmanager
     def _running_their_code(self) -> Iterator[None]:
+        """Run the user's code in the sandbox, and add a hint to the errors that have a known cause."""
         try:
             with sandbox(self._flags):
                 yield
@@ -188,8 +211,8 @@ class _Loader:
             raise cause from None
 
 
-def _habits_left_out(source: Source, options: Options) -> list[str]:
-    """What a script does around its model, which changes the memory and is not repeated here."""
+def _notes_on_settings_left_out(source: Source, options: Options) -> list[str]:
+    """Note the script's autocast and torch.compile, which change the memory and are not repeated here."""
     called = {ast.unparse(site.call.func) for site in excerpts.sites(source)} if source.is_script else set()
     notes = []
     if any(name.endswith("autocast") for name in called) and not options.precision:

@@ -10,9 +10,14 @@ LIBRARIES = {"torchvision": "torchvision", "timm": "timm", "hf": "transformers",
 
 
 def split_target(target: str) -> tuple[str, str]:
-    """A file, module or library, and the name in it, which may be empty."""
-    where, separator, name = target.partition(":") if target.partition(":")[0] in LIBRARIES else target.rpartition(":")
-    return (target, "") if not separator or _is_file(target) or re.fullmatch(r"[A-Za-z]", where) else (where, name)
+    """Split a target into its file, module or library, and the name in that, which may be empty."""
+    where, separator, name = target.partition(":")
+    if where not in LIBRARIES:  # a path may hold colons
+        where, separator, name = target.rpartition(":")
+    is_drive_letter = re.fullmatch(r"[A-Za-z]", where)
+    if not separator or _is_file(target) or is_drive_letter:
+        return target, ""
+    return where, name
 
 
 def check_target(target: str) -> None:

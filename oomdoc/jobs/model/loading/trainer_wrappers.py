@@ -1,4 +1,4 @@
-"""Modules whose `train()` starts a whole job, as a library's front object or a hand-written solver does."""
+"""Modules whose `train()` starts a whole job, as a library's wrapper or a hand-written solver does."""
 
 import inspect
 import re
@@ -18,8 +18,9 @@ def without_trainer_wrapper(model: nn.Module, notes: list[str]) -> nn.Module:
         inner = _only_network_of(model)
         probed = f"the {type(inner).__name__} in it" if inner else "its forward()"
         note = f"{name}.train() starts a job of its own, so {probed} was probed instead."
-        notes += [note] if note not in notes else []
-        if inner and not any(each.requires_grad for each in inner.parameters()):
+        if note not in notes:
+            notes.append(note)
+        if inner and not any(weight.requires_grad for weight in inner.parameters()):
             for weight in inner.parameters():  # loaded for predicting: the job would unfreeze it
                 weight.requires_grad_(weight.is_floating_point())
         model = inner or model
@@ -29,21 +30,23 @@ def without_trainer_wrapper(model: nn.Module, notes: list[str]) -> nn.Module:
 
 
 def _starts_a_job(module: nn.Module) -> bool:
-    """An override that takes the mode, to keep BatchNorm frozen for instance, is the usual kind."""
+    """Whether its `train` does more than set the mode. An override that keeps BatchNorm frozen, say, does not."""
     train = type(module).train
     if train is nn.Module.train:
         return False
     parameters = named_parameters(train)[1:]
     if not parameters:  # it passes everything on, or cannot take a mode at all
-        return not any(each.kind is each.VAR_POSITIONAL for each in inspect.signature(train).parameters.values())
+        return not any(
+            parameter.kind is parameter.VAR_POSITIONAL for parameter in inspect.signature(train).parameters.values()
+        )
     first, *others = parameters
     is_mode = _MODE.match(first.name) or isinstance(first.default, bool) or first.annotation in (bool, "bool")
-    return not is_mode or any(each.default is each.empty for each in others)
+    return not is_mode or any(parameter.default is parameter.empty for parameter in others)
 
 
-def _only_network_of(front: nn.Module) -> nn.Module | None:
-    """Where the front has no `forward`, the part that holds its weights."""
-    if type(front).forward is not nn.Module.forward:
+def _only_network_of(wrapper: nn.Module) -> nn.Module | None:
+    """The one child that holds the wrapper's weights, if the wrapper has no `forward` of its own."""
+    if type(wrapper).forward is not nn.Module.forward:
         return None
-    networks = [each for each in front.children() if next(each.parameters(), None) is not None]
+    networks = [child for child in wrapper.children() if next(child.parameters(), None) is not None]
     return networks[0] if len(networks) == 1 else None
