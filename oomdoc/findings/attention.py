@@ -4,7 +4,8 @@ from oomdoc.record.schema import Finding
 from oomdoc.system.units import MIB, format_bytes, format_shape
 from oomdoc.watcher.case import Case
 
-_ATTENTION_SHARE = 0.3
+# Both are judgements, which keep the finding for scores whose removal would be felt.
+_ATTENTION_SHARE = 0.3  # of the tensors
 _MIN_ATTENTION_BYTES = 512 * MIB  # for a job that fits
 _FUSED = "F.scaled_dot_product_attention"
 _OBSTACLES = {  # why attention was not fused, and the cure
@@ -35,7 +36,9 @@ _OBSTACLES = {  # why attention was not fused, and the cure
 
 
 def attention_fallback(case: Case) -> Finding | None:
-    use, request, is_short = case.parts.attention, case.parts.request, case.is_short
+    use = case.parts.attention
+    request = case.parts.request
+    is_short = case.is_short
     if not use or use.bytes < _ATTENTION_SHARE * case.needed_bytes:
         return None
     if request and ("by_hand", "") in use.obstacles and request.bytes > case.usable_bytes / 2:

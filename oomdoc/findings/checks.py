@@ -63,7 +63,10 @@ _EXPLAINED_BY = {
 
 
 def findings_about(case: Case, whole: Case | None = None) -> tuple[Finding, ...]:
-    """Cause before symptom. `whole` is the same job run on past its failure, which may show more."""
+    """Run every check, and list causes before symptoms.
+
+    `whole` is the same job run on past its failure, which may show more.
+    """
     results = [_better_of(check(case), check(whole) if whole else None) for check in _CHECKS]
     found = [finding for finding in results if finding]
     faults = {finding.kind for finding in found if not finding.caution}
@@ -74,7 +77,7 @@ def findings_about(case: Case, whole: Case | None = None) -> tuple[Finding, ...]
 
 
 def _better_of(at_failure: Finding | None, of_whole: Finding | None) -> Finding | None:
-    """A fault of the whole run has the full figures, where the failure saw only how far it had got."""
+    """Prefer a fault of the whole run. It has the full figures, where the failure saw only how far it had got."""
     loses_place = at_failure and at_failure.file and of_whole and not of_whole.file
     if of_whole and not of_whole.caution and not loses_place:
         return of_whole

@@ -15,7 +15,8 @@ _ENDLESS_FAULTS = ("leak", "cycle", "caught_oom")  # these end a job on any card
 
 
 def record_of(case: Case) -> Record:
-    findings, seen, parts = findings_about(case), case.seen, case.parts
+    findings = findings_about(case)
+    seen, parts = case.seen, case.parts
     failure = case.failure
     if not failure and case.real_card and case.real_card.spilled_bytes:  # it ran, but only by spilling into RAM
         failure = spill_failure(case.real_card)

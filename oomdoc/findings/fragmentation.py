@@ -13,7 +13,7 @@ EXPANDABLE_SEGMENTS = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True befo
 
 
 def fragmentation(case: Case) -> Finding | None:
-    """Where expandable segments were tried, that trial decides. Otherwise the layout at the failure does."""
+    """Report fragmentation. A trial with expandable segments decides, or else the layout at the failure."""
     is_cured = case.trials.fits_when_expandable if case.trials else None
     if is_cured is False:
         return None

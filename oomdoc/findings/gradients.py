@@ -4,8 +4,9 @@ from oomdoc.findings.wording import NOTABLE_SHARE
 from oomdoc.record.schema import Finding
 from oomdoc.system.units import MIB, counted, first_few, format_bytes
 from oomdoc.watcher.case import Case
-from oomdoc.watcher.observations import MIN_NEEDLESS_BYTES
+from oomdoc.watcher.observations import MIN_NEEDLESS_BYTES, ForwardSite, Observations
 
+# Judgements: a smaller fault is not worth a change to the training code. The shares are of the allocated peak.
 _NEEDLESS_SHARE = 0.2
 _CHECKPOINTING_SHARE = 0.25
 _MIN_CHECKPOINTING_BYTES = 16 * MIB
@@ -15,16 +16,15 @@ def grad_in_eval(case: Case) -> Finding | None:
     seen = case.seen
     unused = []
     for site in seen.forward_sites.values():
-        # The last call of a run that was cut short had no chance of a backward.
-        had_chance = case.finished or seen.training_steps > site.first_step or (site.calls > 1 and seen.steps > 0)
-        is_evaluation = site.in_eval_mode and seen.training_steps > 0 and (had_chance or not site.has_tracked_input)
-        is_habit = (
-            is_evaluation or (site.calls > 1 and had_chance) or (seen.never_trains and not site.seeks_input_gradient)
-        )
+        expects_no_backward = _expects_no_backward(site, seen, case.finished)
         saved_bytes = site.saved_bytes
         if not site.has_returned and case.ran_out:
-            saved_bytes = sum(each.bytes for each in case.parts.categories if each.name == "activations")
-        if not site.used_by_backward and is_habit and saved_bytes >= max(MIB, NOTABLE_SHARE * case.needed_bytes):
+            saved_bytes = sum(category.bytes for category in case.parts.categories if category.name == "activations")
+        if (
+            not site.used_by_backward
+            and expects_no_backward
+            and saved_bytes >= max(MIB, NOTABLE_SHARE * case.needed_bytes)
+        ):
             unused.append((saved_bytes, site))
     if not unused:
         return None
@@ -38,6 +38,15 @@ def grad_in_eval(case: Case) -> Finding | None:
         cure="Put it under `with torch.no_grad():` or `torch.inference_mode()`.",
         bytes=saved_bytes,
     )
+
+
+def _expects_no_backward(site: ForwardSite, seen: Observations, has_finished: bool) -> bool:
+    """Whether no backward was still to come for these calls. A run that was cut short gave its last no chance."""
+    had_chance = has_finished or seen.training_steps > site.first_step or (site.calls > 1 and seen.steps > 0)
+    is_evaluation = site.in_eval_mode and seen.training_steps > 0 and (had_chance or not site.has_tracked_input)
+    is_repeated = site.calls > 1 and had_chance
+    is_inference = seen.never_trains and not site.seeks_input_gradient
+    return is_evaluation or is_repeated or is_inference
 
 
 def needless_graph(case: Case) -> Finding | None:
@@ -63,16 +72,20 @@ def checkpointing_off(case: Case) -> Finding | None:
     idle = case.parts.idle_checkpointing
     if not idle or idle.bytes < max(_MIN_CHECKPOINTING_BYTES, _CHECKPOINTING_SHARE * case.peak.allocated_bytes):
         return None
+    if idle.in_eval_mode:
+        evidence = (
+            "It ran in eval mode, where checkpointing is skipped. from_pretrained() returns a model in that mode."
+        )
+        cure = "Call train() on it, even if it is frozen. To keep dropout off, call eval() on those layers alone."
+    else:
+        evidence = "The switch is set, and no layer ran under a checkpoint."
+        cure = "Use the model's own method, such as gradient_checkpointing_enable(), or torch.utils.checkpoint."
     return Finding(
         "checkpointing_off",
         f"Checkpointing is switched on in {idle.module}, but not in effect: it keeps {format_bytes(idle.bytes)} "
         "of activations.",
         *idle.place,
-        evidence="It ran in eval mode, where checkpointing is skipped. from_pretrained() returns a model in that mode."
-        if idle.in_eval_mode
-        else "The switch is set, and no layer ran under a checkpoint.",
-        cure="Call train() on it, even if it is frozen. To keep dropout off, call eval() on those layers alone."
-        if idle.in_eval_mode
-        else "Use the model's own method, such as gradient_checkpointing_enable(), or torch.utils.checkpoint.",
+        evidence=evidence,
+        cure=cure,
         bytes=idle.bytes,
     )

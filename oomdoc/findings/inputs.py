@@ -8,11 +8,18 @@ from oomdoc.system.frames import Place
 from oomdoc.system.units import Shape, format_shape
 from oomdoc.watcher.case import Case, LargeSample
 from oomdoc.watcher.differences import stands_out
-from oomdoc.watcher.observations import StepInput
+from oomdoc.watcher.observations import Loop, StepInput
 
-_SAFE_SHARE = 0.7
-_NEARLY_LINEAR = 1.2
+# All of these are judgements.
+_SAFE_SHARE = 0.7  # of the room beside the resting memory. The rest is a margin for the cache
+_NEARLY_LINEAR = (
+    1.2  # times what the pixels predict. A spike that took more shows that memory grows faster than they do
+)
+_SIDE_MULTIPLE = 32  # pixels: a suggested side is rounded down to what most image models take
 _TELLING_SIDE = 64  # a smaller one divides a request by chance
+# Times the earlier peak, for a spike to have mattered: in a job that fitted, and in a step that ran out.
+_PEAK_RISE_FACTOR = 1.5
+_FAILED_RISE_FACTOR = 1.3
 
 
 def input_spike(case: Case) -> Finding | None:
@@ -37,47 +44,57 @@ def _of_the_data(sample: LargeSample, is_short: bool) -> Finding:
 
 
 def _of_the_model(case: Case) -> Finding | None:
-    loops = list(case.seen.loops.values())
-    if case.ran_out and case.seen.open_input:
-        loop, spike = case.seen.open_input
-        loop = loop or next((each for each in reversed(loops) if not each.is_training), None)
-        candidates = [(loop, spike)] if loop else []
-    else:
-        candidates = [(each, each.record_inputs[-1][0]) for each in loops if each.record_inputs and not case.ran_out]
-    for loop, spike in candidates:
-        others = sorted(
-            (each for each in loop.recent_inputs if each.place == spike.place), key=lambda each: each.elements
-        )
-        others = [each for each in others if each.step != spike.step or each.elements != spike.elements]
-        if not stands_out(spike.elements, [each.elements for each in others], case.ran_out):
+    """A spike in what a model was called with, if it ran out or set the peak."""
+    for loop, spike in _candidates(case):
+        alike = [recent for recent in loop.recent_inputs if recent.place == spike.place]
+        others = [other for other in alike if other.step != spike.step or other.elements != spike.elements]
+        others.sort(key=lambda other: other.elements)
+        if not stands_out(spike.elements, [other.elements for other in others], case.ran_out):
             continue
         usual = others[len(others) // 2]
-        earlier = [each for each in loop.record_inputs if each[0].elements < spike.elements]
-        sets_peak = spike.step == case.peak.step and all(case.peak.allocated_bytes > 1.5 * each[1] for each in earlier)
-        if case.ran_out or sets_peak:
-            # Validation has no step numbers of its own, nor has a sanity check before the first step.
-            is_numbered = loop.is_training or (not case.seen.training_steps and spike.step > 1)
-            subject = f"The input of step {spike.step:,}" if is_numbered else "One input in evaluation"
-            is_longer = _has_more_items(spike.shape, usual.shape)
-            cure = (
-                "Cap or split such inputs along their first dimension."
-                if is_longer
-                else "Resize, crop or truncate inputs to a limit."
-            )
-            return Finding(
-                "input_spike",
-                f"{subject} was {format_shape(spike.shape)}, "
-                f"{spike.elements / usual.elements:.0f} times the usual {format_shape(usual.shape)}.",
-                *spike.place,
-                evidence=_largest_image(case, spike, *earlier[-1]) if earlier else None,
-                cure=joined(cure, referral(case, "{fit} finds what fits.")),
-                step=spike.step,
-            )
+        earlier = [
+            (known, peak_bytes, resting_bytes)
+            for known, peak_bytes, resting_bytes in loop.record_inputs
+            if known.elements < spike.elements
+        ]
+        sets_peak = spike.step == case.peak.step and all(
+            case.peak.allocated_bytes > _PEAK_RISE_FACTOR * peak_bytes for _, peak_bytes, _ in earlier
+        )
+        if not case.ran_out and not sets_peak:
+            continue
+        # Validation has no step numbers of its own, nor has a sanity check before the first step.
+        is_numbered = loop.is_training or (not case.seen.training_steps and spike.step > 1)
+        subject = f"The input of step {spike.step:,}" if is_numbered else "One input in evaluation"
+        if _has_more_items(spike.shape, usual.shape):
+            cure = "Cap or split such inputs along their first dimension."
+        else:
+            cure = "Resize, crop or truncate inputs to a limit."
+        return Finding(
+            "input_spike",
+            f"{subject} was {format_shape(spike.shape)}, "
+            f"{spike.elements / usual.elements:.0f} times the usual {format_shape(usual.shape)}.",
+            *spike.place,
+            evidence=_largest_image(case, spike, *earlier[-1]) if earlier else None,
+            cure=joined(cure, referral(case, "{fit} finds what fits.")),
+            step=spike.step,
+        )
     return None
 
 
+def _candidates(case: Case) -> list[tuple[Loop, StepInput]]:
+    """The input of the step that ran out or, if none did, each loop's last input that set a new peak."""
+    loops = list(case.seen.loops.values())
+    if not case.ran_out:
+        return [(loop, loop.record_inputs[-1][0]) for loop in loops if loop.record_inputs]
+    if not case.seen.open_input:
+        return []
+    open_loop, spike = case.seen.open_input
+    open_loop = open_loop or next((loop for loop in reversed(loops) if not loop.is_training), None)
+    return [(open_loop, spike)] if open_loop else []
+
+
 def _largest_image(case: Case, spike: StepInput, known: StepInput, peak_bytes: int, resting_bytes: int) -> str | None:
-    """Scaled up from an earlier step with a margin for the cache, unless the spike itself belies that."""
+    """Say how large an image would fit, by scaling up an earlier step. None if the spike belies that scaling."""
     working_bytes = max(1, peak_bytes - resting_bytes)
     if len(known.shape) != 4 or known.shape[:2] != spike.shape[:2]:
         return None
@@ -86,7 +103,7 @@ def _largest_image(case: Case, spike: StepInput, known: StepInput, peak_bytes: i
     room = _SAFE_SHARE * (case.usable_bytes - resting_bytes) / working_bytes
     if room <= 1 or (case.ran_out and room * known.elements >= spike.elements):
         return None
-    side = math.isqrt(int(room * known.shape[2] * known.shape[3])) // 32 * 32
+    side = math.isqrt(int(room * known.shape[2] * known.shape[3])) // _SIDE_MULTIPLE * _SIDE_MULTIPLE
     return f"If memory grows in step with the pixels, images of up to roughly {side}×{side} fit."
 
 
@@ -95,14 +112,25 @@ def _has_more_items(shape: Shape, usual: Shape) -> bool:
 
 
 def _of_any_tensor(case: Case) -> Finding | None:
-    """Such as the boxes of a crowded image. It must show in the step's memory, or in the request that failed."""
+    """A spike in any variable, such as the boxes of a crowded image.
+
+    It must show in the step's memory, or in the request that failed.
+    """
     request, seen = case.parts.request, case.seen
     growing = {holding.holder for look in seen.holdings for holding in look if holding.stored_by}
-    spike = next((each for each in seen.differences if each.stands_out and each.variable.name not in growing), None)
+    spike = next(
+        (
+            difference
+            for difference in seen.differences
+            if difference.stands_out and difference.variable.name not in growing
+        ),
+        None,
+    )
     if not request or not spike:
         return None
     sides = [side for side in spike.variable.shape if side not in spike.usual_shape and side >= _TELLING_SIDE]
-    if case.needed_bytes < 1.3 * seen.earlier_peak_bytes and not any(request.bytes % side == 0 for side in sides):
+    shows_in_memory = case.needed_bytes >= _FAILED_RISE_FACTOR * seen.earlier_peak_bytes
+    if not shows_in_memory and not any(request.bytes % side == 0 for side in sides):
         return None
     cure = "Cap, split or skip such samples, or work through them in chunks on this line."
     is_first_evaluation = seen.is_validating and all(loop.is_training for loop in seen.loops.values())

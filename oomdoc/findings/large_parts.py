@@ -9,27 +9,32 @@ from oomdoc.system.units import counted, format_bytes, format_shape
 from oomdoc.watcher.case import Case
 
 MAX_INDEX = 2**31 - 1  # of a kernel that counts in 32 bits
-_LARGE_SHARE = 0.3  # of all tensors, for one layer
+_LARGE_SHARE = 0.3  # of all tensors, for one layer. A judgement: with less, shrinking it alone would seldom do
 
 
 def large_loss(case: Case) -> Finding | None:
-    """For a job that does not fit. Many that do fit have a loss larger than their model, and come to no harm."""
+    """Report a loss that outweighs all else, in a job that does not fit.
+
+    Many that do fit have a loss larger than their model, and come to no harm.
+    """
     loss = case.parts.loss
     if not case.is_short or not loss or loss.bytes <= case.needed_bytes / 2 or has_accidental_broadcast(case):
         return None
     subject = "The logits and their loss need" if loss.vocabulary else "The loss needs"
     largest = f", the largest {format_shape(loss.shape)}" if loss.shape else ""
     where = f", in {loss.function}" if loss.function else ""
+    evidence = f"{counted(loss.tensors, 'tensor')}{largest}{where}."
+    cure = "Compute the loss in chunks or on a smaller output, or run it under torch.utils.checkpoint."
+    if loss.vocabulary:
+        evidence += f" Each position has {loss.vocabulary:,} scores."
+        cure = _logits_cure(case)
     return Finding(
         "large_loss",
         f"{subject} {format_bytes(loss.bytes)}: more than the model and all else, at "
         f"{format_bytes(case.needed_bytes - loss.bytes)}.",
         *loss.place,
-        evidence=f"{counted(loss.tensors, 'tensor')}{largest}{where}."
-        + (f" Each position has {loss.vocabulary:,} scores." if loss.vocabulary else ""),
-        cure=_logits_cure(case)
-        if loss.vocabulary
-        else "Compute the loss in chunks or on a smaller output, or run it under torch.utils.checkpoint.",
+        evidence=evidence,
+        cure=cure,
         bytes=loss.bytes,
     )
 
@@ -54,21 +59,23 @@ def large_layer(case: Case) -> Finding | None:
     share = layer.bytes / parts.peak.allocated_bytes
     if share < _LARGE_SHARE:
         return None
-    tensor = next((each for each in parts.tensors if each.module == layer.name), None)
+    tensor = next((candidate for candidate in parts.tensors if candidate.module == layer.name), None)
     is_weights = tensor is not None and tensor.category in ("parameters", "gradients", "optimizer")
     shape = f" ({format_shape(layer.shape)})" if layer.shape else ""
+    if is_weights:
+        evidence = f"Its weights{shape} also need gradients and optimizer state, at any batch."
+        cure = "Give it fewer inputs: pool before flattening, or make it narrower."
+    else:
+        evidence = f"Its result{shape} grows with the batch and the size."
+        cure = "Use a smaller batch or size, crop the input into patches, or downsample before this layer."
     return Finding(
         "large_layer",
         f"{layer.name} alone takes {format_bytes(layer.bytes)} at batch {case.trials.smallest_batch}, "
         f"{share:.0%} of all tensors.",
         layer.file,
         layer.line,
-        evidence=f"Its weights{shape} also need gradients and optimizer state, at any batch."
-        if is_weights
-        else f"Its result{shape} grows with the batch and the size.",
-        cure="Give it fewer inputs: pool before flattening, or make it narrower."
-        if is_weights
-        else "Use a smaller batch or size, crop the input into patches, or downsample before this layer.",
+        evidence=evidence,
+        cure=cure,
         bytes=layer.bytes,
     )
 

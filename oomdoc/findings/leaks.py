@@ -12,8 +12,13 @@ from oomdoc.watcher.steps.growth import MIN_GROWTH_BYTES, Growth, growth_of
 from oomdoc.watcher.steps.leaks import Leak, leak_in
 
 _LEAST_STEPS = 3  # in which `has_risen` can see growth
-_VIEW_SHARE = 0.5  # of the memory that it pins
+# The rest are judgements.
+_VIEW_SHARE = 0.5  # of the memory that it pins. A view that shows less would be worth cloning
+_MANY_ITEMS = 8  # tensors in a holder, or calls of a model, that are taken for a loop where no step was found
+# Garbage that was seen only once counts at a failure: if it is this much of the peak, or this much of the tensors and
+# collecting it would have made room.
 _GARBAGE_SHARE = 0.25
+_DECISIVE_GARBAGE_SHARE = 0.1
 _BACKWARD_IN_PARTS = "If they are summed for one backward, call backward() on each part instead: gradients add up."
 
 
@@ -37,7 +42,7 @@ def growing_lines(case: Case) -> tuple[LineUse, ...] | None:
 
 
 def _reported_leak(case: Case) -> Leak | None:
-    """The largest that is a fault, and not a collection that the job makes on purpose."""
+    """The largest leak that is a fault, and not a collection that the job makes on purpose."""
     seen = case.seen
     growths = [(growth_of(loop.resting.points, case.ran_out), loop) for loop in seen.loops.values()]
     grown = [(growth, loop) for growth, loop in growths if growth]
@@ -66,34 +71,38 @@ def _was_harmless(case: Case, growth: Growth, loop: Loop) -> bool:
 
 
 def _collected_without_steps(case: Case) -> Finding | None:
+    """Report a holder that filled the card, in a loop in which no step could be found."""
     seen = case.seen
-    if case.ran_out and seen.holdings and seen.holdings[-1] and not seen.training_steps:
-        holding = seen.holdings[-1][0]  # a loop in which no step could be found
-        # Within one forward pass, or a chain of them as through a recurrent cell, a list holds mere activations.
-        has_separate_passes = any(x.calls >= 8 and not x.has_tracked_input for x in seen.forward_sites.values())
-        if (
-            holding.holder
-            and holding.blocks >= 8
-            and holding.bytes > case.peak.allocated_bytes / 2
-            and (has_separate_passes or not holding.has_graph)
-        ):
-            message = f"`{holding.holder}` had collected {holding.blocks:,} tensors: {format_bytes(holding.bytes)}."
-            evidence, cure = _storing(holding).strip() or None, _leak_cure(case, holding)
-            if holding.has_graph and not seen.never_trains:  # detaching what backward needs would end the training
-                cure = f"{_BACKWARD_IN_PARTS} Otherwise: {cure}"
-            return Finding("leak", message, *holding.place, holding.holder, evidence, cure, bytes=holding.bytes)
-    return None
+    if not case.ran_out or not seen.holdings or not seen.holdings[-1] or seen.training_steps:
+        return None
+    holding = seen.holdings[-1][0]
+    if not holding.holder or holding.blocks < _MANY_ITEMS or holding.bytes <= case.peak.allocated_bytes / 2:
+        return None
+    # Within one forward pass, or a chain of them as through a recurrent cell, a list holds mere activations.
+    sites = seen.forward_sites.values()
+    has_separate_passes = any(site.calls >= _MANY_ITEMS and not site.has_tracked_input for site in sites)
+    if holding.has_graph and not has_separate_passes:
+        return None
+    message = f"`{holding.holder}` had collected {holding.blocks:,} tensors: {format_bytes(holding.bytes)}."
+    evidence = _storing(holding).strip() or None
+    cure = _leak_cure(case, holding)
+    if holding.has_graph and not seen.never_trains:  # detaching what backward needs would end the training
+        cure = f"{_BACKWARD_IN_PARTS} Otherwise: {cure}"
+    return Finding("leak", message, *holding.place, holding.holder, evidence, cure, bytes=holding.bytes)
 
 
 def _is_on_purpose(case: Case, holding: Holding, loop: Loop) -> bool:
-    """Results that are collected for use. A library that evaluates or generates lets go of them when it returns."""
+    """Whether these are results that are collected for use.
+
+    A library that evaluates or generates lets go of them when it returns.
+    """
     is_lean = not (holding.through_graph or holding.through_exception or _is_small_views(holding))
     is_collected = holding.in_library or (case.finished and holding.is_read and is_lean)
     return holding.is_bounded or (is_collected and not loop.is_training)
 
 
 def _is_aside(case: Case, growth: Growth) -> bool:
-    """Memory ran out because one step took much more than those before it, beside which the growth is small."""
+    """Whether the growth is beside the point: memory ran out because one step took much more than those before."""
     if case.trials and case.trials.ran_out_earlier and not case.trials.is_overfull:
         return True
     jump_bytes = case.needed_bytes - case.seen.earlier_peak_bytes
@@ -119,8 +128,10 @@ def _leak_finding(case: Case, growth: Growth, loop: Loop, holding: Holding) -> F
     kept = "the autograd graphs of earlier steps" if holding.through_graph else "tensors from earlier steps"
     place, name = holding.place, holding.holder
     if _is_tied_by_create_graph(case, holding):
-        holder, kept = "backward(create_graph=True)", "the autograd graphs of earlier steps"
-        place, name = case.seen.backward_options["create_graph"], None
+        holder = "backward(create_graph=True)"
+        kept = "the autograd graphs of earlier steps"
+        place = case.seen.backward_options["create_graph"]
+        name = None
     return Finding(
         "leak",
         f"{holder} keeps {kept}: {rate}. {outlook}",
@@ -153,8 +164,9 @@ def _leak_cure(case: Case, holding: Holding) -> str:
         return "Detach what one step hands to the next, as in `state = state.detach()`, and drop retain_graph=True."
     if holding.through_graph:
         return "Keep loss.item() or tensor.detach(), which have no graph. Validate under torch.no_grad()."
-    if holding.in_library and (cure := cure_for_function(holding.function)):
-        return cure
+    library_cure = cure_for_function(holding.function) if holding.in_library else None
+    if library_cure:
+        return library_cure
     return "Keep tensor.detach().cpu(), or only the metric that you need from it; or clear it as you go."
 
 
@@ -173,13 +185,15 @@ def _storing(holding: Holding) -> str:
 
 
 def cycle(case: Case) -> Finding | None:
+    """Report tensors that wait in a reference cycle for the garbage collector."""
     seen, found = case.seen, case.seen.cycle
     most_bytes = max(found.bytes if found else 0, seen.most_collected_bytes)
     recurs = seen.collections > 1 or bool(found and found.blocks > 1 and len(seen.holdings) > 2)
     if seen.collectable_bytes is not None and not (found and found.is_through_ctx):  # measured, so it decides
         most_bytes = seen.collectable_bytes
-        is_enough = most_bytes >= case.needed_bytes - case.usable_bytes and most_bytes >= 0.1 * case.needed_bytes
-        recurs = recurs or is_enough
+        would_make_room = most_bytes >= case.needed_bytes - case.usable_bytes
+        is_decisive = would_make_room and most_bytes >= _DECISIVE_GARBAGE_SHARE * case.needed_bytes
+        recurs = recurs or is_decisive
         found = found or Cycle(None, most_bytes, 0, seen.garbage_place)
     least_bytes = (NOTABLE_SHARE if recurs else _GARBAGE_SHARE) * case.peak.allocated_bytes
     if not found or not most_bytes or most_bytes < least_bytes or not (recurs or case.ran_out):

@@ -6,25 +6,27 @@ from oomdoc.system.units import counted, first_few, format_bytes
 from oomdoc.watcher.case import Case
 from oomdoc.watcher.observations import SpareModel
 
-_COPIES_SHARE, _STALE_SHARE = 0.25, 0.1
+# Of the tensors. Judgements: many healthy jobs keep some of each, so a small one is not blamed.
+_COPIES_SHARE = 0.25
+_STALE_SHARE = 0.1
+_STALE_SHARE_BESIDE_SPIKE = 0.25  # where an unusually large tensor is the likelier cause
 
 
 def model_copies(case: Case) -> Finding | None:
-    spares = [each for each in case.seen.spare_models if not (each.is_loaded and each.holder and case.seen.idle)]
-    total_bytes = sum(each.bytes for each in spares)
+    spares = [spare for spare in case.seen.spare_models if not (spare.is_loaded and spare.holder and case.seen.idle)]
+    total_bytes = sum(spare.bytes for spare in spares)
     if not spares or total_bytes < _COPIES_SHARE * case.needed_bytes:
         return None
     first = spares[0]
     is_earlier = first.holder and not first.original
-    names = first_few([_described(each) for each in spares], 3)
+    names = first_few([_described(spare) for spare in spares], 3)
+    evidence = f"`{first.holder}` has not run since other weights began to come onto the card." if is_earlier else None
     return Finding(
         "model_copies",
         f"{format_bytes(total_bytes)} goes on weights beside those in use: {names}.",
         *first.place,
         holder=first.holder,
-        evidence=f"`{first.holder}` has not run since other weights began to come onto the card."
-        if is_earlier
-        else None,
+        evidence=evidence,
         cure=_cure_for(first),
         bytes=total_bytes,
     )
@@ -44,20 +46,25 @@ def _cure_for(spare: SpareModel) -> str:
 def _described(spare: SpareModel) -> str:
     if not spare.holder:
         return f"the copy that line {spare.place[1]} was {'loading' if spare.is_loaded else 'making'}"
-    return (
-        f"`{spare.holder}` (a copy of `{spare.original}`)" if spare.original else f"`{spare.holder}` (an earlier model)"
-    )
+    if spare.original:
+        return f"`{spare.holder}` (a copy of `{spare.original}`)"
+    return f"`{spare.holder}` (an earlier model)"
 
 
 def stale_result(case: Case) -> Finding | None:
-    """Nearly every loop keeps its last result a little too long. That counts only where it made the difference."""
+    """Report a variable that holds the last result while the next is made.
+
+    Nearly every loop does that, so it counts only where it made the difference.
+    """
     stale, request = case.seen.stale_result, case.parts.request
     if not stale or not request:
         return None
-    share = 2.5 * _STALE_SHARE if any(each.stands_out for each in case.seen.differences) else _STALE_SHARE
+    has_spike = any(difference.stands_out for difference in case.seen.differences)
+    share = _STALE_SHARE_BESIDE_SPIKE if has_spike else _STALE_SHARE
     if stale.bytes < max(share * case.needed_bytes, case.needed_bytes - case.usable_bytes):
         return None
-    names, further = ", ".join(stale.holders[:3]), cure_for_function(request.function)
+    names = ", ".join(stale.holders[:3])
+    further = cure_for_function(request.function)
     return Finding(
         "stale_result",
         f"`{names}` still holds the last result, {format_bytes(stale.bytes)}, while the next is made.",
@@ -72,7 +79,7 @@ def stale_result(case: Case) -> Finding | None:
 def idle_tensors(case: Case) -> Finding | None:
     if not case.seen.idle:
         return None
-    holding = max(case.seen.idle, key=lambda each: each.bytes)
+    holding = max(case.seen.idle, key=lambda idle: idle.bytes)
     return Finding(
         "idle_tensors",
         f"`{holding.holder}` holds {format_bytes(holding.bytes)} on the GPU that no step used.",

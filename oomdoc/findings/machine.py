@@ -8,6 +8,7 @@ from oomdoc.watcher.case import Case
 # Shares of the card. A desktop takes less than the first; below the second, others are seldom all that is wrong.
 _NOTABLE_OTHERS_SHARE = 0.05
 _CROWDING_SHARE = 0.1
+_MAX_PROCESSES_NAMED = 4  # about one line of the report
 
 
 def notes_on(real: RealCard) -> list[str]:
@@ -48,15 +49,16 @@ def spill(case: Case) -> Finding | None:
 def other_process(case: Case) -> Finding | None:
     """Other processes hold part of the card. That is a fault only if the job failed because of them."""
     device = case.device
-    held_bytes, is_cause = device.other_processes_bytes, _is_crowded_out(case)
+    held_bytes = device.other_processes_bytes
+    is_cause = _is_crowded_out(case)
     if not held_bytes or (not is_cause and held_bytes < _NOTABLE_OTHERS_SHARE * (device.total_bytes or 0)):
         return None
     if not is_cause and device.index is None:  # the user said so, with --free
         return None
-    holders = [
-        " ".join(filter(None, [each.name or "process", str(each.pid), each.bytes and f"({format_bytes(each.bytes)})"]))  # type: ignore[list-item]
-        for each in device.other_processes[:4]
-    ]
+    holders = []
+    for process in device.other_processes[:_MAX_PROCESSES_NAMED]:
+        size = f" ({format_bytes(process.bytes)})" if process.bytes else ""
+        holders.append(f"{process.name or 'process'} {process.pid}{size}")
     return Finding(
         "other_process",
         f"Other processes hold {format_bytes(held_bytes)} of the card's {format_bytes(device.total_bytes or 0)}."

@@ -8,6 +8,12 @@ from oomdoc.system.units import counted, format_bytes, format_shape
 from oomdoc.watcher.case import Case
 from oomdoc.watcher.evidence import Request
 
+# All four are judgements, which set a request that is wrong in itself apart from a batch that is merely too large.
+_BROADCAST_SHARE = 0.2  # of the peak, for a broadcast that did not fail
+_BROADCAST_BYTES_PER_ELEMENT = 64  # of the larger argument. A result of the same shape takes at most 16
+_REQUESTS_TO_FILL_CARD = 6  # a repeated request counts if fewer than this many fill the card
+_DWARFING_BYTES_PER_ELEMENT = 1000  # of the model's input. A layer's result is only a few dozen times that input
+
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "mm": "@", "bmm": "@"}
 _CURES = {  # by a library's function
     "sliding_window_inference": 'Pass device="cpu" to stitch the result on the CPU; sw_device keeps the model\'s work.',
@@ -26,13 +32,14 @@ def cure_for_function(*calls: str | None) -> str | None:
 
 
 def caught_oom(case: Case) -> Finding | None:
-    caught = {place: each for place, each in case.seen.caught.items() if each.count}
+    caught = {place: failures for place, failures in case.seen.caught.items() if failures.count}
     if not caught:
         return None
     place, most = max(caught.items(), key=lambda item: item[1].count)
-    count, steps = sum(each.count for each in caught.values()), case.seen.steps
+    count = sum(failures.count for failures in caught.values())
+    steps = case.seen.steps
     # A search for the batch size fails a few times, and then settles.
-    was_search = steps > 1 and all(each.last_step == 1 for each in caught.values())
+    was_search = steps > 1 and all(failures.last_step == 1 for failures in caught.values())
     where = f", in {most.function}" if most.function else ""
     cause = f" Then, {most.differences[0]}." if most.differences else ""
     return Finding(
@@ -55,7 +62,7 @@ def large_allocation(case: Case) -> Finding | None:
     failed, broadcast = case.parts.request, case.seen.broadcast
     if failed and (failed.bytes > case.usable_bytes / 2 or _dwarfs_the_input(failed, case)):
         request = failed
-    elif broadcast and broadcast.bytes >= 0.2 * case.peak.allocated_bytes:
+    elif broadcast and broadcast.bytes >= _BROADCAST_SHARE * case.peak.allocated_bytes:
         request = broadcast
     else:
         return None
@@ -72,10 +79,11 @@ def large_allocation(case: Case) -> Finding | None:
 
 
 def card_full(case: Case) -> Finding:
-    """For a failure that no other finding explains."""
+    """Report a failure that no other finding explains."""
     assert case.failure
     largest = next(category for category in case.parts.categories if category.name not in ("cache", "context"))
-    request, evidence = case.parts.request, None
+    request = case.parts.request
+    evidence = None
     if case.could_expand:  # what the job would have asked for next is unknown
         unused = format_bytes(case.peak.reserved_bytes - case.peak.allocated_bytes)
         evidence = (
@@ -111,18 +119,23 @@ def _cure_for_size(request: Request, case: Case) -> str:
 
 
 def _dwarfs_the_input(request: Request, case: Case) -> bool:
-    """A layer's result is a few dozen times the input. When a few of those fill the card, the batch is too large."""
+    """Whether a few such requests fill the card, and each is far larger than a layer's result would be.
+
+    When a few ordinary results fill the card, the batch is simply too large.
+    """
     input_elements = case.seen.open_input[1].elements if case.seen.open_input else 0
-    return request.is_repeated and request.bytes > max(case.usable_bytes / 6, 1000 * input_elements)
+    least_bytes = max(case.usable_bytes / _REQUESTS_TO_FILL_CARD, _DWARFING_BYTES_PER_ELEMENT * input_elements)
+    return request.is_repeated and request.bytes > least_bytes
 
 
 def _broadcasts(request: Request) -> bool:
-    if len(request.input_shapes) != 2 or "mm" in (request.operation or "mm") or "conv" in (request.operation or ""):
+    """Whether the result is so large because two arguments were broadcast. Products and convolutions never count."""
+    operation = request.operation
+    if len(request.input_shapes) != 2 or not operation or "mm" in operation or "conv" in operation:
         return False
-    return (
-        request.bytes > 64 * max(map(math.prod, request.input_shapes))
-        and request.input_shapes[0] != request.input_shapes[1]
-    )
+    first, second = request.input_shapes
+    most_elements = max(math.prod(first), math.prod(second))
+    return first != second and request.bytes > _BROADCAST_BYTES_PER_ELEMENT * most_elements
 
 
 def _operation(request: Request) -> str:

@@ -12,7 +12,7 @@ _CURE = (
 
 
 def seen_on(card: Record, own_index: int) -> Finding:
-    """`card` is the record of what this rank did on a card that is not its own."""
+    """Report what this rank took of a card that is not its own. `card` is the record of that card."""
     assert card.peak and card.device
     line = card.lines[0] if card.lines else None
     context_bytes = card.peak.device_bytes - card.peak.reserved_bytes
@@ -30,7 +30,7 @@ def seen_on(card: Record, own_index: int) -> Finding:
 
 
 def foreseen(place: Place, loaded_bytes: int, ranks: int) -> Finding:
-    """Where only rank 0 was run, which cannot tell whether the others load the same file."""
+    """Warn of a `torch.load` where only rank 0 was run, which cannot tell whether the others load the same file."""
     return Finding(
         "wrong_device",
         f"torch.load put {format_bytes(loaded_bytes)} on the card that it was saved from. If the other ranks load the "

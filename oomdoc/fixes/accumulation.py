@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from oomdoc.jobs.model.placing import Setup
 
 
-_INTRUSIVENESS_WHERE_EXACT = 25
+_INTRUSIVENESS_WHERE_EXACT = 25  # without BatchNorm the results are the same, so it ranks before mixed precision
 
 
 class Accumulation(Fix):
@@ -36,12 +36,13 @@ class Accumulation(Fix):
     def variants(self, context: FixContext) -> Sequence[Edit]:
         if context.options.inference or self.is_on(context.options):
             return ()
-        batch, smallest = context.options.batch or 1, 2 if context.plan.has_batch_norm else 1
-        counts = range(2, min(batch // smallest, MAX_MICRO_BATCHES) + 1)
+        batch = context.options.batch or 1
+        smallest_micro_batch = 2 if context.plan.has_batch_norm else 1
+        counts = range(2, min(batch // smallest_micro_batch, MAX_MICRO_BATCHES) + 1)
         # Divisors keep the effective batch exact; powers of two serve for a prime batch.
-        splits = {each for each in counts if batch % each == 0}
+        splits = {count for count in counts if batch % count == 0}
         if len(splits) < 2:
-            splits |= {each for each in counts if each.bit_count() == 1}
+            splits |= {count for count in counts if count.bit_count() == 1}
         return [self._variant(context, parts, -(-batch // parts)) for parts in sorted(splits)]
 
     def _variant(self, context: FixContext, parts: int, micro_batch: int) -> Edit:
@@ -57,30 +58,32 @@ class Accumulation(Fix):
         setup.micro_batches = setup.options.accumulate
 
     def for_script(self, variant: Edit, context: FixContext) -> Edit | None:
-        script, batch, parts = context.plan.script, context.options.batch, variant.changes[self.option]
+        script = context.plan.script
+        batch = context.options.batch
+        parts = variant.changes[self.option]
         if not (script and script.batch_knob and batch and context.plan.stop_point.trains):
             return None
         micro_batch = -(-batch // parts)
         smaller = (script.batch_knob, micro_batch)
         if batch % parts == 0:
-            price = (
-                f"the same effective batch; {variant.price}"
-                if context.plan.has_batch_norm
-                else "the same effective batch"
-            )
+            price = "the same effective batch"
+            if context.plan.has_batch_norm:
+                price += f"; {variant.price}"
             variant = dataclasses.replace(variant, price=price)
-        if own := next((each for each in named(script.switches, self.switch_names) if each.is_count), None):
+        own = next((switch for switch in named(script.switches, self.switch_names) if switch.is_count), None)
+        if own:
             more = (own, own.value * parts)
-            is_frameworks = any(each.owner for each in named(script.switches, own.name))  # and so known to multiply
+            # A framework's setting is known to multiply the batch. A script's own has to show that it does.
+            is_frameworks = any(switch.owner for switch in named(script.switches, own.name))
             return by_switches(
                 variant,
                 [smaller, more],
-                {"batch": micro_batch, "turned": (more,), "effective_batch": None if is_frameworks else batch},
+                {"batch": micro_batch, "overridden": (more,), "effective_batch": None if is_frameworks else batch},
             )
         code = dataclasses.replace(placed(variant, script).code, setup=once(instruction(*smaller)).setup)
         return dataclasses.replace(variant, changes={**variant.changes, "batch": micro_batch}, code=code)
 
     def on_script(self, script: "FixPoints", options: ScriptOptions, plan: Plan) -> None:
-        """Each step then holds what a second micro-batch does: the gradients of the first."""
+        """Keep the gradients between steps, so that each step holds what a second micro-batch would."""
         for point in patches.ZERO_GRADIENTS:
             point.wrap(lambda zero, owner, *_, **__: zero(owner, set_to_none=False))

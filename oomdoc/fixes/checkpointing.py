@@ -74,7 +74,7 @@ class Checkpointing(Fix):
                 _apply(setup.model, choice)
 
     def on_script(self, script: "FixPoints", options: ScriptOptions, plan: Plan) -> None:
-        script.on_model += [functools.partial(_apply, choice=each) for each in options.checkpoint]
+        script.on_model += [functools.partial(_apply, choice=choice) for choice in options.checkpoint]
 
 
 def _apply(model: "nn.Module", choice: str) -> None:
@@ -82,10 +82,12 @@ def _apply(model: "nn.Module", choice: str) -> None:
     from torch.utils.checkpoint import checkpoint
 
     if cut := re.fullmatch(r"(.*)@(\d+(?:,\d+)*)", choice):
-        layers = dict(model.named_modules()).get(cut[1])
+        path, cuts = cut.groups()
+        layers = dict(model.named_modules()).get(path)
         if not isinstance(layers, nn.Sequential):
-            raise UsageError(f"--checkpoint {choice}: {cut[1] or 'the model'} is no nn.Sequential. Use `auto`.")
-        bounds = itertools.pairwise([*sorted({0, *map(int, cut[2].split(","))}), len(layers)])
+            raise UsageError(f"--checkpoint {choice}: {path or 'the model'} is no nn.Sequential. Use `auto`.")
+        starts = sorted({0, *map(int, cuts.split(","))})
+        bounds = itertools.pairwise([*starts, len(layers)])
         parts = [nn.Sequential(*list(layers)[start:stop]) for start, stop in bounds]
         layers.forward = functools.partial(_run_in_parts, parts)  # type: ignore[method-assign]
         return

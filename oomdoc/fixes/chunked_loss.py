@@ -43,7 +43,10 @@ class ChunkedLoss(Fix):
 
 
 def use_chunked_loss(model: Any) -> None:
-    """In place. The model's first step is refused if it changes its logits in a way that `chunk_loss` does not."""
+    """Change the model in place to compute its loss in chunks.
+
+    Its first step is refused if it changes its logits in a way that `chunk_loss` does not.
+    """
     forward, head = model.forward, model.get_output_embeddings()
 
     @functools.wraps(forward)

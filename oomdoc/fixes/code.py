@@ -1,4 +1,4 @@
-"""Code to paste. Techniques that change the training loop fill in parts of one loop, so that they combine."""
+"""Code to paste. Fixes that change the training loop fill in parts of one loop, so that they combine."""
 
 import enum
 import textwrap
@@ -15,6 +15,8 @@ _BITS_SETTINGS = {
 
 @dataclass(frozen=True)
 class Loop:
+    """A training step in outline."""
+
     heading: str = ""
     preamble: tuple[str, ...] = ()
     micro_batches: int = 1
@@ -29,10 +31,8 @@ class Loop:
         loss = f"(loss / {self.micro_batches})" if self.micro_batches > 1 else "loss"
         step = "optimizer.step()"
         if self.scaler:
-            loss, step = (
-                f"{self.scaler}.scale({loss.strip('()')})",
-                f"{self.scaler}.step(optimizer)\n{self.scaler}.update()",
-            )
+            loss = f"{self.scaler}.scale({loss.strip('()')})"
+            step = f"{self.scaler}.step(optimizer)\n{self.scaler}.update()"
         body = f"{forward}\n{loss}.backward()"
         if self.micro_batches > 1:
             body = textwrap.indent(f"batch = next(batches)  # of {self.micro_batch}\n{body}", "    ")
@@ -52,7 +52,8 @@ class Loading:
     quantization: str = ""  # as --quantize names it
 
     def __str__(self) -> str:
-        names, arguments = [self.model_class], ["dtype=dtype", 'device_map="cuda"']
+        names = [self.model_class]
+        arguments = ["dtype=dtype", 'device_map="cuda"']
         lines = [f"dtype = torch.{self.cast_to or self.dtype}"]
         if settings := _BITS_SETTINGS.get(self.quantization):
             names.insert(0, "BitsAndBytesConfig")
@@ -83,11 +84,12 @@ class Code:
 
     def __str__(self) -> str:
         setup = [*self.setup, (Stage.LOADING, str(Loading(**self.loading)))] if self.loading else self.setup
-        lines = [line for _, line in sorted(setup, key=lambda each: each[0])]
+        lines = [line for _, line in sorted(setup, key=lambda stage_and_line: stage_and_line[0])]
         return "\n".join(filter(None, [self.legend, *lines, str(Loop(**self.loop)) if self.loop else ""]))
 
 
 def once(*lines: str, stage: Stage = Stage.MODEL) -> Code:
+    """Code whose lines run once, as opposed to those of the training loop."""
     return Code(tuple((stage, line) for line in lines))
 
 

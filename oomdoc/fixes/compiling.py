@@ -1,4 +1,4 @@
-"""torch.compile. It is measured where it is asked for, and never prescribed."""
+"""torch.compile. It is measured where it is asked for, and never suggested."""
 
 from typing import TYPE_CHECKING, Any
 

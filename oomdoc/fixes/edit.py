@@ -1,4 +1,4 @@
-"""What is prescribed."""
+"""A change that a fix suggests: how a trial applies it, and how the user would."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,12 +11,12 @@ from oomdoc.record.options import Options, as_flags
 
 @dataclass(frozen=True)
 class Edit:
-    """One variant of a technique, or several together."""
+    """One variant of a fix, or those of several fixes together."""
 
     name: str
     title: str
     changes: Mapping[str, Any]  # to the fields of Options
-    price: str
+    price: str  # what it costs the user, in words
     code: Code = field(default_factory=Code)
     arguments: tuple[str, ...] = ()  # a script's own, where they apply all of it
     is_own_switch: bool = False  # of a script, which then needs no new lines

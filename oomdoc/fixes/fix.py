@@ -1,4 +1,4 @@
-"""What a technique is, and what it prescribes. Imports torch only where an effect runs."""
+"""The base class of all fixes, and what they are told about a job. Imports torch only where an effect runs."""
 
 import enum
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-_LARGE_SHARE = 0.2  # of the card
+_LARGE_SHARE = 0.2  # of the card. A judgement: shrinking a smaller state gains too little to install a library for
 
 
 class Saves(enum.Flag):
@@ -33,6 +33,8 @@ class Saves(enum.Flag):
 
 @dataclass(frozen=True)
 class FixContext:
+    """The job that a fix is asked about, as it runs without that fix."""
+
     options: Options
     plan: Plan
     card: Card
@@ -49,9 +51,8 @@ class FixContext:
         assert self.plan.pretrained
         precision = self.options.precision or self.plan.precision
         if precision.startswith("amp-"):
-            precision = (
-                precision.removeprefix("amp-") if self.options.lora and self.plan.precision != "fp32" else "fp32"
-            )
+            keeps_half_weights = self.options.lora and self.plan.precision != "fp32"
+            precision = precision.removeprefix("amp-") if keeps_half_weights else "fp32"
         library, source = self.plan.pretrained
         return {
             "library": library,
@@ -63,16 +64,23 @@ class FixContext:
 
 
 class Fix:
+    """One way to use less memory. A subclass keeps no state, and `every_fix` in registry.py makes one of each.
+
+    In oomdoc's own process, the search calls `offers` for the edits to try. In a trial whose options turn the fix on,
+    the methods at the end apply it. `on_device` is called when the card is opened. A model gets `before_placing` and
+    `after_placing`, and a script gets `on_script` instead. Both get `on_optimizer`.
+    """
+
     option: str  # the field of Options, and so the flag, that turns it on
-    intrusiveness: int  # the milder are prescribed first, and take effect first
+    intrusiveness: int  # a rank by judgement. The milder are suggested first, and take effect first
     saves: Saves = Saves(0)
     conflicts: tuple[str, ...] = ()  # options that it cannot be used with
     may_backfire = False  # it can cost more than it saves, so a combination is also tried without it
     takes_more_cards = False  # so it is the last resort
     keeps_batch = True  # false where it changes what the batch means, so that no ceiling is searched under it
-    is_portable = False
+    is_portable = False  # the portable engine, which runs no CUDA, can measure it
     switch_names = ""  # a pattern of the names under which scripts have a switch of their own for it
-    works_from_outside = False  # on a script that has none
+    works_from_outside = False  # a trial can apply it to a script that has no such switch
     library: str | None = None  # the optional package that it uses
     freezes_weights = False  # so it can help where the weights' gradients alone overflow
 
@@ -80,11 +88,11 @@ class Fix:
         return options.is_given(self.option)
 
     def needs(self, options: Options) -> tuple[str, ...]:
-        """The options of other techniques, without which it cannot be used on this job."""
+        """The options of other fixes, without which it cannot be used on this job."""
         return ()
 
     def variants(self, context: FixContext) -> Sequence[Edit]:
-        """Mildest first; none where it does not apply, or is in use already."""
+        """The edits that it could make, mildest first. Empty where it does not apply, or is in use already."""
         return ()
 
     def intrusiveness_for(self, context: FixContext) -> int:
@@ -95,31 +103,33 @@ class Fix:
         return {self.switch_names: [True]} if self.switch_names else {}
 
     def for_script(self, variant: Edit, context: FixContext) -> Edit | None:
+        """Restate a variant with the script's own switch, or as lines to paste. None if neither can be tried."""
         script = context.plan.script
         assert script
         if setting := own_switch(script, self.setting_values(variant)):
-            return by_switches(variant, [setting], {"turned": (setting,)})
+            return by_switches(variant, [setting], {"overridden": (setting,)})
         return placed(variant, script) if self.works_from_outside else None
 
     def offers(self, context: FixContext) -> Sequence[Edit]:
-        """Its variants, in a script's own terms if the context is one."""
+        """Its variants, in a script's own terms if the job is one."""
         if not context.plan.script:
             return self.variants(context)
-        return [adapted for variant in self.variants(context) if (adapted := self.for_script(variant, context))]
+        edits = [self.for_script(variant, context) for variant in self.variants(context)]
+        return [edit for edit in edits if edit]
 
     # Its effect on a trial, where it is on
 
     def on_device(self, meter: "Meter") -> None:
-        """Before anything is allocated."""
+        """Set up the allocator, before anything is allocated."""
 
     def before_placing(self, setup: "Setup") -> None:
-        """While the model is still on the CPU."""
+        """Change the model, or how it will be placed, while it is still on the CPU."""
 
     def after_placing(self, setup: "Setup") -> None:
-        """Before the optimizer is made."""
+        """Change the model on the card, before the optimizer is made."""
 
     def on_optimizer(self, optimizer: "torch.optim.Optimizer") -> None:
-        """Before its first step."""
+        """Change an optimizer before its first step."""
 
     def on_script(self, script: "FixPoints", options: ScriptOptions, plan: Plan) -> None:
-        """Before a script starts, in place of the two about placing."""
+        """Register changes to a script before it starts."""

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from oomdoc.jobs.model.placing import Setup
 
 
-USUAL_RANK = 16
+USUAL_RANK = 16  # a common choice in fine-tuning recipes
+_MAX_NAMES_SHOWN = 12  # about one line of a message
 _EVERY_LAYER = "all-linear"
 
 
@@ -54,13 +55,13 @@ class Lora(Fix):
 
 
 def add_lora(model: "nn.Module", rank: int, targets: Sequence[str] = (), in_fp32: bool = True) -> "nn.Module":
-    """In place; peft's wrapper is returned. Without `targets`, on every linear layer but the output's."""
+    """Add adapters in place, and return peft's wrapper. Without `targets`, to every linear layer but the output's."""
     from peft import LoraConfig, get_peft_model
 
     if hasattr(model, "peft_config"):
         raise UsageError(f"{type(model).__name__} has adapters already. Drop --lora.")
     names = [name for name, _ in model.named_modules()]
-    targets = [each for each in targets if each != _EVERY_LAYER]
+    targets = [target for target in targets if target != _EVERY_LAYER]
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in names):
             raise UsageError(f"--lora-targets {target} matches no layer. {_choices(model)}")
@@ -73,6 +74,6 @@ def add_lora(model: "nn.Module", rank: int, targets: Sequence[str] = (), in_fp32
 
 
 def _choices(model: "nn.Module") -> str:
-    layers = (name for name, each in model.named_parameters() if each.dim() > 1 and name.endswith(".weight"))
+    layers = (name for name, weight in model.named_parameters() if weight.dim() > 1 and name.endswith(".weight"))
     endings = dict.fromkeys(name.split(".")[-2] for name in layers)
-    return f"Give --lora-targets some of {', '.join(list(endings)[:12])}."
+    return f"Give --lora-targets some of {', '.join(list(endings)[:_MAX_NAMES_SHOWN])}."

@@ -1,4 +1,4 @@
-"""All the techniques, and those that some options turn on."""
+"""The list of all fixes, and checks on those that the options turn on."""
 
 import functools
 import importlib
@@ -14,37 +14,40 @@ from oomdoc.system.errors import UsageError
 
 @functools.cache
 def every_fix() -> tuple[Fix, ...]:
+    """One instance of each `Fix` in this folder, from the mildest."""
     for module in pkgutil.iter_modules(fixes.__path__):
         importlib.import_module(f"{fixes.__name__}.{module.name}")
-    return tuple(sorted((kind() for kind in Fix.__subclasses__()), key=lambda each: each.intrusiveness))
+    return tuple(sorted((kind() for kind in Fix.__subclasses__()), key=lambda fix: fix.intrusiveness))
 
 
 def in_use(options: Options) -> list[Fix]:
-    return [each for each in every_fix() if each.is_on(options)]
+    return [fix for fix in every_fix() if fix.is_on(options)]
 
 
-def conflict_of(technique: Fix, options: Options) -> str | None:
-    return next(filter(options.is_given, technique.conflicts), None)
+def conflict_of(fix: Fix, options: Options) -> str | None:
+    return next(filter(options.is_given, fix.conflicts), None)
 
 
-def missing_library(technique: Fix) -> str | None:
-    return technique.library if technique.library and not importlib.util.find_spec(technique.library) else None
+def missing_library(fix: Fix) -> str | None:
+    return fix.library if fix.library and not importlib.util.find_spec(fix.library) else None
 
 
 def check_conflicts(options: Options) -> None:
-    for technique in in_use(options):
-        if other := conflict_of(technique, options):
-            flags = " and ".join(DECLARATIONS[name].flag for name in (other, technique.option))
+    for fix in in_use(options):
+        if other := conflict_of(fix, options):
+            flags = " and ".join(DECLARATIONS[name].flag for name in (other, fix.option))
             raise UsageError(f"{flags} exclude each other. Give one of them.")
 
 
 def check_engine(choice: Choice, options: Options) -> None:
-    need_cuda = ["generate"] if options.generate else [each.option for each in in_use(options) if not each.is_portable]
+    """Refuse options that this engine cannot measure, or whose library is not installed."""
+    unportable = [fix.option for fix in in_use(options) if not fix.is_portable]
+    need_cuda = ["generate"] if options.generate else unportable
     if need_cuda and not choice.engine.runs_cuda:
         flag = DECLARATIONS[need_cuda[0]].flag
         problem = f"The {choice.engine.name} engine cannot measure {flag}, so drop that flag or use another engine."
         raise UsageError(" ".join([problem, *choice.notes]))
-    for technique in in_use(options):
-        if library := missing_library(technique):
-            flag = DECLARATIONS[technique.option].flag
+    for fix in in_use(options):
+        if library := missing_library(fix):
+            flag = DECLARATIONS[fix.option].flag
             raise UsageError(f"This {flag} needs {library}. Install it: pip install {library}")

@@ -32,7 +32,8 @@ class Sharding(Fix):
         """Each count of cards on which a share of the state would fit."""
         if (context.options.quantize or context.plan.quantization) not in (None, UNQUANTIZED):
             return ()
-        ranks, room_bytes = context.options.fsdp or 1, context.card.usable_bytes - NCCL_BYTES
+        ranks = context.options.fsdp or 1
+        room_bytes = context.card.usable_bytes - NCCL_BYTES
         whole_bytes = context.outcome.lasting_bytes * ranks
         return [
             Edit(
@@ -47,7 +48,7 @@ class Sharding(Fix):
         ]
 
     def before_placing(self, setup: "Setup") -> None:
-        """Each unit is sharded before the next arrives, so the model is never whole on the card."""
+        """Place and shard one unit at a time, so that the model is never whole on the card."""
         import torch
         from torch.distributed.device_mesh import init_device_mesh
 
@@ -55,15 +56,17 @@ class Sharding(Fix):
 
         if setup.plan.has_lazy_layers:
             raise UsageError("--fsdp needs every weight to exist. Replace the lazy layers with sized ones.")
-        ranks, dtype = setup.options.fsdp or 1, setup.autocast_dtype
+        ranks = setup.options.fsdp or 1
+        dtype = setup.autocast_dtype
         join_fake_group(ranks)
-        fsdp, mesh = fsdp_module(), init_device_mesh("cuda", (ranks,))
+        fsdp = fsdp_module()
+        mesh = init_device_mesh("cuda", (ranks,))
         policy = fsdp.MixedPrecisionPolicy(dtype, torch.float32) if dtype else fsdp.MixedPrecisionPolicy()
         setup.call = whole = setup.whole_step()
         for unit in [*_units(setup.model, setup.plan.shards), whole]:
             setup.place(unit)
-            for name, each in unit.named_parameters():
-                if not each.dim():
+            for name, weight in unit.named_parameters():
+                if not weight.dim():
                     raise UsageError(f"FSDP cannot shard {name}, which has no dimensions. Give it the shape (1,).")
             fsdp.fully_shard(unit, mesh=mesh, mp_policy=policy)
             if setup.recorder:
@@ -91,20 +94,24 @@ def _code(context: FixContext, cards: int) -> Code:
 
 
 def _units(model: "nn.Module", classes: tuple[str, ...]) -> "list[nn.Module]":
-    """Inner ones first. Weights that are shared with the outside stay with the root."""
+    """The modules to shard, inner ones first. One that shares a weight with the outside stays with the root."""
 
     def uses(module: "nn.Module") -> Counter[int]:
-        return Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
+        return Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
 
     everywhere = uses(model)
-    chosen = [each for each in model.modules() if type(each).__name__ in classes and each is not model]
-    return [each for each in reversed(chosen) if all(count == everywhere[key] for key, count in uses(each).items())]
+
+    def shares_no_weight(module: "nn.Module") -> bool:
+        return all(count == everywhere[weight_id] for weight_id, count in uses(module).items())
+
+    chosen = [module for module in model.modules() if type(module).__name__ in classes and module is not model]
+    return [module for module in reversed(chosen) if shares_no_weight(module)]
 
 
 def _watch_whole_gradients(recorder: "Recorder", unit: "nn.Module", _: Any) -> None:
-    """A gathered weight's gradient is gone by the end of backward, so label it as it arrives."""
+    """Label each gathered weight's gradient as it arrives, since it is gone by the end of backward."""
     from oomdoc.compat.autograd import has_gradient_hooks
 
     for weight in unit.parameters():
         if weight.requires_grad and not hasattr(weight, "placements") and not has_gradient_hooks(weight):
-            weight.register_post_accumulate_grad_hook(lambda each: recorder.label_gradients([each]))
+            weight.register_post_accumulate_grad_hook(lambda gathered: recorder.label_gradients([gathered]))

@@ -9,7 +9,7 @@ from oomdoc.record.options import Options
 
 
 class ValidationBatch(Fix):
-    option = "turned"
+    option = "overridden"
     intrusiveness = 2
     saves = Saves.ACTIVATIONS
     switch_names = VALIDATION_BATCH_NAMES
@@ -19,19 +19,19 @@ class ValidationBatch(Fix):
 
     def variants(self, context: FixContext) -> Sequence[Edit]:
         script = context.plan.script
-        switches = (
-            named(script.switches, self.switch_names) if script and context.plan.stop_point.reaches_validation else []
-        )
-        switch = next((each for each in switches if each.is_count), None)
-        if not switch:
+        if not script or not context.plan.stop_point.reaches_validation:
             return ()
-        settings = [((switch, switch.value >> halvings),) for halvings in range(1, switch.value.bit_length())]
-        return [
-            by_switches(
-                Edit("validation_batch", f"validation batch {each[0][1]}", {}, "free"), each, {self.option: each}
-            )
-            for each in settings
-        ]
+        counts = [switch for switch in named(script.switches, self.switch_names) if switch.is_count]
+        if not counts:
+            return ()
+        switch = counts[0]
+        variants = []
+        for halvings in range(1, switch.value.bit_length()):
+            batch = switch.value >> halvings
+            settings = ((switch, batch),)
+            edit = Edit("validation_batch", f"validation batch {batch}", {}, "free")
+            variants.append(by_switches(edit, settings, {self.option: settings}))
+        return variants
 
     def for_script(self, variant: Edit, context: FixContext) -> Edit:
         return variant

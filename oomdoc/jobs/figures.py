@@ -22,9 +22,11 @@ class OptimizerUse(NamedTuple):
 
 
 class TrialFigures(StepListener):
-    """A trial makes one and adds it to the tracker's listeners. Its fields are current after `tracker.read_peaks`.
+    """Collects a trial's peaks, and what its optimizers are.
 
-    It restarts the allocator's peaks at each step and round the optimizer, to tell those parts apart.
+    A trial makes one and adds it to the tracker's listeners. Its fields are current after `tracker.read_peaks`. It
+    restarts the allocator's peaks at each step and round the optimizer, to tell those parts apart. The stop rule and a
+    script's passes call `project` when they cut a leaking loop short.
     """
 
     def __init__(self, tracker: StepTracker) -> None:
@@ -82,11 +84,13 @@ class TrialFigures(StepListener):
     def on_step(self, loop: Loop) -> None:
         meter = self._tracker.meter
         self._tracker.restart_peaks()
-        self._last_step_bytes, self._step_bytes = self._step_bytes, 0
+        self._last_step_bytes = self._step_bytes
+        self._step_bytes = 0
         self.peak_rise_bytes = self.allocated_bytes - self._earlier_peak_bytes
         self._earlier_peak_bytes = self.allocated_bytes
         churn = meter.churn()
-        self.is_churning, self._churn = churn > self._churn, churn
+        self.is_churning = churn > self._churn
+        self._churn = churn
         if loop.is_training and len(self._first_resting_bytes) < _STEPS_BEFORE_GROWTH:
             self._first_resting_bytes.append(meter.allocated_bytes())
 
@@ -107,7 +111,8 @@ def use_of(optimizer: Optimizer) -> OptimizerUse:
 
 
 def optimizer_name(optimizer: Optimizer) -> str:
-    name, settings = type(optimizer).__name__, optimizer.defaults
+    name = type(optimizer).__name__
+    settings = optimizer.defaults
     if name == "SGD" and settings["momentum"]:
         name += " with momentum"
     return f"{name}, fused" if settings.get("fused") else name

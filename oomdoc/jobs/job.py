@@ -68,16 +68,20 @@ class RunSummary:
 
 
 class JobRun(Protocol):
+    """One trial of a job. The trial calls `run`, then `excuse` if there was an error, and then `summary`."""
+
     def run(self) -> None:
-        """Returns only if the job comes to its own end. Otherwise the stopping rule ends the trial from inside."""
+        """Run the job. Returns only if it comes to its own end; otherwise the stopping rule ends the trial."""
 
     def excuse(self, error: BaseException) -> str | None:
-        """If the error came only from the trial's shortening the job: what to call it."""
+        """Describe the error, if it came only from the trial's shortening the job."""
 
     def summary(self, has_finished: bool, excuse: str | None) -> RunSummary: ...
 
 
 class LoadedJob(Protocol):
+    """A job in its worker. The worker calls `preload`, and `prepare_for` before a fork. A trial calls `start`."""
+
     @property
     def is_loaded(self) -> bool: ...
 
@@ -88,7 +92,7 @@ class LoadedJob(Protocol):
         """Let go of all that was loaded."""
 
     def prepare_for(self, plan: Plan | None) -> None:
-        """Before the fork: get ready what the first trial has shown that all can share."""
+        """Get ready, before the fork, what the first trial has shown that all can share."""
 
     def start(self, context: TrialContext) -> JobRun: ...
 
@@ -101,4 +105,4 @@ class Job(Protocol):
     is_script: ClassVar[bool]  # so it picks its own card, and a search spares its trials, which can be slow
 
     def open(self, engine: Engine, options: Options, fixes: Sequence[FixEffect]) -> LoadedJob:
-        """In the worker. `fixes` are all that there are."""
+        """Make the job's `LoadedJob`, in the worker. `fixes` are all that there are."""

@@ -12,7 +12,7 @@ Size = tuple[int, ...]
 
 BATCH = "B"  # with a number before it, a multiple of the batch
 EDGES, GRAPHS = "8B", "G"  # where the batch counts a graph's nodes
-NODES_PER_GRAPH = 32
+NODES_PER_GRAPH = 32  # a judgement: a made-up batch of nodes is split into graphs of this size
 STRUCTURES = ("edges", "sources", "targets", "membership", "sparse")  # the fills that make a graph
 WHOLE = 0  # for `Plan.passed`: the batch is one argument
 SIDES = {"L": 0, "S": 0, "D": -3, "H": -2, "W": -1}  # which side of the size a letter stands for
@@ -23,6 +23,8 @@ _ALIASES = {"float": "float32", "fp32": "float32", "half": "float16", "fp16": "f
 
 @dataclass(frozen=True)
 class InputSpec:
+    """One made-up input of a model, with a shape that follows the batch and the size."""
+
     dimensions: tuple[int | str, ...]  # numbers, BATCH or a multiple of it, GRAPHS, and letters from SIDES
     dtype: str = "float32"
     fill: str = "random"  # random, zeros, ones, lengths, boxes, none, constant for a plain number, or of STRUCTURES
@@ -30,17 +32,18 @@ class InputSpec:
     name: str | None = None
 
     def shape(self, batch: int, size: Size | None) -> tuple[int, ...]:
-        return tuple(_extent(each, batch, size or ()) for each in self.dimensions)
+        return tuple(_extent(dimension, batch, size or ()) for dimension in self.dimensions)
 
     @property
     def rank(self) -> int:
         """How many sides a size must have for it."""
-        return max((max(1, -SIDES[each]) for each in self.dimensions if each in SIDES), default=0)  # type: ignore[index]
+        letters = [dimension for dimension in self.dimensions if isinstance(dimension, str) and dimension in SIDES]
+        return max((max(1, -SIDES[letter]) for letter in letters), default=0)
 
     @property
     def width(self) -> int | None:
         """Its features or channels."""
-        numbers = [each for each in self.dimensions if isinstance(each, int)]
+        numbers = [dimension for dimension in self.dimensions if isinstance(dimension, int)]
         return max(numbers) if numbers and self.fill not in STRUCTURES else None
 
     def with_width(self, width: int) -> "InputSpec":
@@ -62,7 +65,9 @@ def _extent(dimension: int | str, batch: int, size: Size) -> int:
         return dimension
     if dimension in SIDES:
         return size[SIDES[dimension]]
-    return graph_count(batch) if dimension == GRAPHS else batch * int(dimension.removesuffix(BATCH) or 1)
+    if dimension == GRAPHS:
+        return graph_count(batch)
+    return batch * int(dimension.removesuffix(BATCH) or 1)
 
 
 def graph_count(nodes: int) -> int:
@@ -127,7 +132,7 @@ class Plan:
 
 
 def parse_input(text: str) -> InputSpec:
-    """`[NAME=]SHAPE[:DTYPE]`, such as `3xHxW` or `tokens=L:int64`. The batch comes first unless B says where."""
+    """Read `[NAME=]SHAPE[:DTYPE]`, such as `3xHxW` or `tokens=L:int64`. The batch is first unless B says where."""
     match = re.fullmatch(r"(?:(\w+)=)?([^:=]+)(?::(\w+))?", text.strip())
     sides = re.split(r"\s*[x×,]\s*", match[2].strip("()[] ").lower()) if match else []
     if not match or not all(re.fullmatch(r"[1-9][0-9]{0,9}|[bndhwls]|[1-9][0-9]{0,3}b", side) for side in sides):
@@ -135,9 +140,11 @@ def parse_input(text: str) -> InputSpec:
             f"--input {text} is not a shape. Write it like 3xHxW or tokens=L:int64, where B is the batch and "
             "D, H, W and L follow --size."
         )
-    dtype = _ALIASES.get((match[3] or "float32").lower(), (match[3] or "float32").lower())
+    given_dtype = (match[3] or "float32").lower()
+    dtype = _ALIASES.get(given_dtype, given_dtype)
     if dtype not in INPUT_DTYPES:
         raise UsageError(f"--input {text} has an unknown dtype. Choose from {', '.join(INPUT_DTYPES)}.")
     dimensions = tuple(int(side) if side.isdigit() else side.upper().replace("N", BATCH) for side in sides)
-    dimensions = dimensions if any(str(each).endswith(BATCH) for each in dimensions) else (BATCH, *dimensions)
+    if not any(str(dimension).endswith(BATCH) for dimension in dimensions):
+        dimensions = (BATCH, *dimensions)
     return InputSpec(dimensions, dtype, "ones" if dtype == "bool" else "random", name=match[1])

@@ -83,7 +83,7 @@ class StopRule(StepListener):
         return bool(self._goal and self._goal.is_endless)
 
     def stop_point(self, has_finished: bool, ends_in_error: bool) -> StopPoint:
-        """After exploring."""
+        """How far later trials must go, from what this one found by exploring."""
         return StopPoint(
             trains=self.steps > 0,
             reaches_validation=self.validated_after is not None,

@@ -16,8 +16,8 @@ from oomdoc.search.verdict import is_narrow
 from oomdoc.system.errors import UsageError
 from oomdoc.trials.runner import Runner
 
-_TOLERANCE = 0.04  # of the largest batch
-_CARDS_AT_ONCE = 6
+_TOLERANCE = 0.04  # of the largest batch. A judgement: these cards are only there to compare, and halving costs a trial
+_CARDS_AT_ONCE = 6  # a judgement. Each Runner's own limit decides how many trials run at once
 
 
 def split_cards(options: Options) -> tuple[Options, tuple[Card, ...]]:
@@ -29,36 +29,42 @@ def split_cards(options: Options) -> tuple[Options, tuple[Card, ...]]:
         raise UsageError("--memory and --free describe one card. Drop them, or give --gpu one name.")
     if not names or any(name.lower().startswith("cuda") for name in names):
         raise UsageError(f"--gpu {options.gpu} is no list of simulated cards. Write it like T4,4090,H100, or `all`.")
-    everything = suggested_cards()
     first = find_card(DEFAULT_CARD if names[0].lower() == "all" else names[0])
-    named = (card for name in names for card in (everything if name.lower() == "all" else [find_card(name)]))
-    return dataclasses.replace(options, gpu=first.name), tuple(card for card in dict.fromkeys(named) if card != first)
+    cards: list[Card] = []
+    for name in names:
+        cards += suggested_cards() if name.lower() == "all" else [find_card(name)]
+    further_cards = tuple(card for card in dict.fromkeys(cards) if card != first)
+    return dataclasses.replace(options, gpu=first.name), further_cards
 
 
 def with_cards(
     ceilings: Ceilings | None, runner: Runner, options: Options, plan: Plan, cards: tuple[Card, ...], pool: Executor
 ) -> Ceilings:
+    """Add to the ceilings a row for each further card."""
     # Threads of their own, since each waits for others in `pool`.
     with ThreadPoolExecutor(_CARDS_AT_ONCE) as rows:
-        others = tuple(rows.map(lambda card: _row(_on(runner, card), options, plan, pool), cards))
+        others = tuple(rows.map(lambda card: _row(_runner_on(runner, card), options, plan, pool), cards))
     return dataclasses.replace(ceilings or Ceilings(), other_cards=others)
 
 
-def _on(runner: Runner, card: Card) -> Runner:
-    """It shares the worker, and the trials that have been run."""
+def _runner_on(runner: Runner, card: Card) -> Runner:
+    """A runner for another card. It shares the worker, and the trials that have been run."""
     other = copy.copy(runner)
-    other.card, other.tried = card, []
+    other.card = card
+    other.tried = []
     return other
 
 
 def _row(runner: Runner, options: Options, plan: Plan, pool: Executor) -> CardCeiling:
     card = runner.card
     on_card, whole = runner.on_card_and_whole(options)
-    batch = largest_batch(runner, options, on_card, whole, tolerance=_TOLERANCE).value or 0 if options.search else None
+    batch = None
+    if options.search:
+        batch = largest_batch(runner, options, on_card, whole, tolerance=_TOLERANCE).value or 0
     fix = None
     if options.fixes and not on_card.fits:
         context = FixContext(dataclasses.replace(options, search=False), plan, card, whole)
-        fix = FixChooser(runner, context, False, pool).mildest_fix()
+        fix = FixChooser(runner, context, fits=False, pool=pool).mildest_fix()
     return CardCeiling(
         name=card.name,
         total_bytes=card.total_bytes,

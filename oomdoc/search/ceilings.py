@@ -14,11 +14,18 @@ from oomdoc.search.bisection import Ceiling, Reading, Search
 from oomdoc.trials.outcome import Outcome
 from oomdoc.trials.runner import Runner
 
+# Where a search ends if memory never stops it. Chosen to be far beyond ordinary jobs.
 MAX_BATCH = 1 << 20
 MAX_SIDES = {1: 1 << 22, 2: 1 << 16, 3: 1 << 12}  # by the number of sides
-_MULTIPLES = (8, 16, 32, 64, 14, 128, 28, 56)
-_SAFE_SHARE = 0.9
-_REAL_TRIALS = {"batch": 4, "size": 3}
+_MULTIPLES = (8, 16, 32, 64, 14, 128, 28, 56)  # that strides and patches commonly demand of a side, in the order tried
+_SAFE_SHARE = 0.9  # of the ceiling. A judgement, which "The safe batch" in docs/accuracy.md checks against real runs
+_ROUND_BATCH_BITS = 4  # a round batch has only this many leading binary digits, so rounding moves it by under an eighth
+# Where trials are costly, a search settles for its loose tolerance after this many. Both trade precision for time.
+_COSTLY_BATCH_TRIALS = 4
+_COSTLY_SIZE_TRIALS = 3
+# A search's trial may take this many times as long as the job's own did, or this long. Both are judgements.
+_TIMEOUT_FACTOR = 20
+_LEAST_TIMEOUT_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -34,16 +41,17 @@ def _reading(outcome: Outcome) -> Reading:
     return Reading(MODEL if outcome.kind == USAGE else outcome.kind, outcome.training_bytes)
 
 
-def _impatient(options: Options, base: Outcome) -> Options:
-    """A model that loops over its input in Python could take hours at the sizes that a search tries."""
-    return dataclasses.replace(options, timeout_seconds=min(options.timeout_seconds, max(30, 20 * base.seconds)))
+def _with_short_timeout(options: Options, base: Outcome) -> Options:
+    """Limit each trial's time. A model that loops over its input in Python could take hours at a search's sizes."""
+    enough_seconds = max(_LEAST_TIMEOUT_SECONDS, _TIMEOUT_FACTOR * base.seconds)
+    return dataclasses.replace(options, timeout_seconds=min(options.timeout_seconds, enough_seconds))
 
 
-def _first_guess(finder: Search, value: int, base: Outcome) -> int:
-    """`base` ran `value` to the end, if need be on an unlimited card."""
+def _first_guess(search: Search, value: int, base: Outcome) -> int:
+    """Predict the ceiling from `base`, a run of `value` to the end, if need be on an unlimited card."""
     if not base.fits:
         return value // 2
-    return finder.predict((0, base.resting_bytes), (finder.load(value), base.training_bytes))
+    return search.predict((0, base.resting_bytes), (search.load(value), base.training_bytes))
 
 
 def largest_batch(
@@ -56,10 +64,16 @@ def largest_batch(
     tolerance: float = Search.tolerance,
     most: int | None = None,
 ) -> Ceiling:
-    batch, options = options.batch or 1, _impatient(options, base)
+    """Search for the largest batch, of at most `most`, on `card` or else on the runner's own.
+
+    `on_card` is the given batch's trial on that card, if there was one, and `base` its run to the end. A `seed` is
+    expected to be the answer.
+    """
+    batch = options.batch or 1
+    options = _with_short_timeout(options, base)
     capacity_bytes = with_nccl(card or runner.card, options).usable_bytes
-    budget = _REAL_TRIALS["batch"] if runner.is_real or options.compile else None
-    finder = Search(
+    budget = _COSTLY_BATCH_TRIALS if runner.is_real or options.compile else None
+    search = Search(
         options.accumulate, max(most or MAX_BATCH, batch), capacity_bytes, tolerance=tolerance, trial_budget=budget
     )
 
@@ -67,29 +81,40 @@ def largest_batch(
         return _reading(runner.run(dataclasses.replace(options, batch=value), card))
 
     known = {batch: _reading(on_card)} if on_card else {}
-    guess = _first_guess(finder, batch, base) if seed is None else seed
-    return finder.run(try_at, known, guess, trusted=seed is not None)
+    guess = _first_guess(search, batch, base) if seed is None else seed
+    return search.run(try_at, known, guess, trusted=seed is not None)
 
 
 def safe_batch(ceiling: int) -> int:
     """A round batch with room for what varies between runs: workspaces, the cache's layout, a desktop."""
     most = max(1, math.floor(ceiling * _SAFE_SHARE))
-    step = 1 << max(0, most.bit_length() - 4)
+    step = rounding_step(most)
     return most // step * step
+
+
+def rounding_step(batch: int) -> int:
+    """The distance between round batches near this one."""
+    return 1 << max(0, batch.bit_length() - _ROUND_BATCH_BITS)
 
 
 class _Sizes:
     """The sizes that keep the aspect ratio, in steps of `multiple` from the given one along its longest side."""
 
     def __init__(self, given: Size, multiple: int) -> None:
-        self.given, self.multiple = given, multiple
-        self.index = -(-max(given) // multiple)
+        self.given = given
+        self.multiple = multiple
+        self.index = -(-max(given) // multiple)  # of the given size
         self.highest = max(self.index, MAX_SIDES[len(given)] // multiple)
 
     def __getitem__(self, index: int) -> Size:
-        steps, longest = index - self.index, max(self.given)
-        sides = (side + round(steps * side / longest) * self.multiple for side in self.given)
-        return tuple(max(side, (given - 1) % self.multiple + 1) for side, given in zip(sides, self.given, strict=True))
+        steps = index - self.index
+        longest = max(self.given)
+        sides = []
+        for given_side in self.given:
+            side = given_side + round(steps * given_side / longest) * self.multiple
+            least_side = (given_side - 1) % self.multiple + 1  # the smallest above zero that whole steps reach
+            sides.append(max(side, least_side))
+        return tuple(sides)
 
     def index_of(self, size: Size) -> int:
         return self.index + (max(size) - max(self.given)) // self.multiple
@@ -101,10 +126,12 @@ class _Sizes:
 def largest_size(
     runner: Runner, options: Options, on_card: Outcome, base: Outcome, seed: SizeCeiling | None = None
 ) -> SizeCeiling:
+    """Search for the largest size at the given batch. The arguments are as for `largest_batch`."""
     assert options.size
     given = options.size
-    options = _impatient(options, base)
-    multiple = seed.multiple if seed else 1 if len(given) == 1 else _MULTIPLES[0]
+    options = _with_short_timeout(options, base)
+    finest_multiple = 1 if len(given) == 1 else _MULTIPLES[0]
+    multiple = seed.multiple if seed else finest_multiple
     found, refused = _search_sizes(
         runner, options, on_card, base, _Sizes(given, multiple), seed, stop_if_refused=not seed
     )
@@ -135,9 +162,10 @@ def _search_sizes(
     seed: SizeCeiling | None,
     stop_if_refused: bool,
 ) -> tuple[SizeCeiling, bool]:
+    """The ceiling among `sizes`, and whether the search stopped because the model refused one of them."""
     is_costly = runner.is_real or options.compile or (runner.plan and runner.plan.script)
-    budget = _REAL_TRIALS["size"] if is_costly else None
-    finder = Search(1, sizes.highest, with_nccl(runner.card, options).usable_bytes, sizes.load, trial_budget=budget)
+    budget = _COSTLY_SIZE_TRIALS if is_costly else None
+    search = Search(1, sizes.highest, with_nccl(runner.card, options).usable_bytes, sizes.load, trial_budget=budget)
     refused: set[int] = set()
 
     def try_at(index: int) -> Reading:
@@ -150,9 +178,14 @@ def _search_sizes(
         # Below the given size, a refusal means "too small", so look higher.
         return Reading(FITS, runner.card.usable_bytes) if index < sizes.index else reading
 
-    guess = sizes.index_of(seed.size) if seed and seed.size else 1 if seed else _first_guess(finder, sizes.index, base)
+    if seed and seed.size:
+        guess = sizes.index_of(seed.size)
+    elif seed:  # which found that no size fits
+        guess = 1
+    else:
+        guess = _first_guess(search, sizes.index, base)
     known = {sizes.index: _reading(on_card)}
     # A batch has its safe one beside it. A size has not, so where trials are cheap, one a little smaller is tried too.
-    ceiling = finder.run(try_at, known, guess, bool(seed)) if budget else finder.run_from_below(try_at, known, guess)
+    ceiling = search.run(try_at, known, guess, bool(seed)) if budget else search.run_from_below(try_at, known, guess)
     size = sizes[ceiling.value] if ceiling.value and ceiling.value not in refused else None
     return SizeCeiling(size, ceiling.limit, sizes.multiple), stop_if_refused and bool(refused)

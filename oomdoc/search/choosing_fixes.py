@@ -1,4 +1,4 @@
-"""Try each technique on the job and, where it does not fit, find the mildest combination that makes it."""
+"""Try each fix on the job and, where the job does not fit, find the mildest combination that makes it fit."""
 
 import copy
 import dataclasses
@@ -23,19 +23,21 @@ from oomdoc.search.verdict import is_narrow
 from oomdoc.trials.outcome import Outcome
 from oomdoc.trials.runner import Runner
 
-_WORTHWHILE_SAVING = 0.03
-_MAX_CARD_COUNTS_TRIED = 3
+# All four are judgements.
+_WORTHWHILE_SAVING = 0.03  # of the peak. A fix that saves less only lengthens the report, unless it makes the job fit
+_MAX_CARD_COUNTS_TRIED = 3  # each doubles the last, so the third leaves a quarter of the first's state on a card
 _CEILING_TOLERANCE = 0.04  # of the batch under a fix, which is only there to compare fixes by
-_OWN_SWITCH_FACTOR = 0.6  # setting a script's switch intrudes less than pasting lines into it
+_OWN_SWITCH_FACTOR = 0.6  # of a fix's intrusiveness: setting a script's switch intrudes less than pasting lines into it
 
-Combination = dict[Fix, Edit]  # a variant of each of some techniques
+Combination = dict[Fix, Edit]  # some fixes, each in one variant, from the mildest
 
 
 def find_fixes(
     devices: Devices, options: Options, plan: Plan, need: Peak, pool: Executor
 ) -> tuple[tuple[TriedFix, ...], str | None]:
     """The fixes and, where none is enough, the smallest card that is."""
-    runner, confirm_runner = devices.search_runner, devices.confirm_runner
+    runner = devices.search_runner
+    confirm_runner = devices.confirm_runner
     if not runner:
         return (), None
     on_card, whole = runner.on_card_and_whole(options)
@@ -56,140 +58,169 @@ def find_fixes(
 
 def untried_notes(devices: Devices, options: Options, plan: Plan) -> list[str]:
     """Which libraries would have let more fixes be tried."""
-    if not options.fixes or not (runner := devices.search_runner):
+    runner = devices.search_runner
+    if not options.fixes or not runner:
         return []
     on_card, whole = runner.on_card_and_whole(options)
     variants = {} if on_card.fits else _variants_for(runner, FixContext(options, plan, devices.card, whole))
-    missing = {library: variants[each][0].title for each in reversed(variants) if (library := missing_library(each))}
-    return [f"To try {title} too, install {library}: pip install {library}" for library, title in missing.items()]
+    titles = {}  # by library: the mildest fix that needs it
+    for fix in reversed(variants):
+        if library := missing_library(fix):
+            titles[library] = variants[fix][0].title
+    return [f"To try {title} too, install {library}: pip install {library}" for library, title in titles.items()]
 
 
 def _variants_for(runner: Runner, context: FixContext) -> dict[Fix, Sequence[Edit]]:
-    """Of each technique that applies, from the mildest."""
-    offered = {
-        each: variants
-        for each in every_fix()
-        if (runner.engine.runs_cuda or each.is_portable) and not conflict_of(each, context.options)
-        if (variants := each.offers(context))
-    }
+    """The variants of each fix that applies to this job, from the mildest fix."""
+    offered = {}
+    for fix in every_fix():
+        can_be_measured = runner.engine.runs_cuda or fix.is_portable
+        if not can_be_measured or conflict_of(fix, context.options):
+            continue
+        if variants := fix.offers(context):
+            offered[fix] = variants
 
-    def intrusiveness(technique: Fix) -> float:
-        return technique.intrusiveness_for(context) * (_OWN_SWITCH_FACTOR if offered[technique][0].is_own_switch else 1)
+    def intrusiveness(fix: Fix) -> float:
+        factor = _OWN_SWITCH_FACTOR if offered[fix][0].is_own_switch else 1
+        return fix.intrusiveness_for(context) * factor
 
-    return {each: offered[each] for each in sorted(offered, key=intrusiveness)}
+    return {fix: offered[fix] for fix in sorted(offered, key=intrusiveness)}
 
 
 def combined(combination: Combination) -> Edit:
+    """One edit that applies all of the combination."""
     edits = list(combination.values())
     if len(edits) == 1:
         return edits[0]
+    arguments: tuple[str, ...] = ()
+    if all(edit.arguments for edit in edits):
+        arguments = tuple(word for edit in edits for word in edit.arguments)
+    first_fix = next(iter(combination))
     return Edit(
-        name=edits[0].name if next(iter(combination)).takes_more_cards else "combination",
-        title=" + ".join(each.title for each in edits),
-        changes=_merged(each.changes for each in edits),
-        arguments=tuple(word for each in edits for word in each.arguments)
-        if all(each.arguments for each in edits)
-        else (),
-        price="; ".join(each.price for technique, each in combination.items() if technique.saves != Saves.CACHE),
-        code=joined(each.code for each in edits),
+        name=edits[0].name if first_fix.takes_more_cards else "combination",
+        title=" + ".join(edit.title for edit in edits),
+        changes=_merged(edit.changes for edit in edits),
+        arguments=arguments,
+        price="; ".join(edit.price for fix, edit in combination.items() if fix.saves != Saves.CACHE),
+        code=joined(edit.code for edit in edits),
         is_own_switch=all(edit.is_own_switch for edit in edits),
     )
 
 
-def _merged(changes: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """Each edit may add to the switches that a script has turned."""
+def _merged(all_changes: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Merge changes to the options. A later one wins, except that a script's overridden switches add up."""
     merged: dict[str, Any] = {}
-    for name, value in (item for each in changes for item in each.items()):
-        merged[name] = merged.get(name, ()) + value if name == "turned" else value
+    for changes in all_changes:
+        for name, value in changes.items():
+            merged[name] = merged.get(name, ()) + value if name == "overridden" else value
     return merged
 
 
 class FixChooser:
+    """Tries the fixes that apply to one job on one card, and picks the combination to recommend.
+
+    `find_fixes` makes one, calls `fixes`, and then reads `recommended`. search/cards.py makes one for each further card
+    that the job does not fit, and calls only `mildest_fix`. The runner remembers its trials, so asking about a
+    combination again costs nothing.
+    """
+
     def __init__(self, runner: Runner, context: FixContext, fits: bool, pool: Executor) -> None:
-        self._runner, self._context, self._fits, self._pool = runner, context, fits, pool
         self.recommended: Edit | None = None  # if one card is enough for it
+        self._runner = runner
+        self._context = context
+        self._fits = fits  # without any fix
+        self._pool = pool
         self._takes_close_calls = False
-        at_hand = {
-            each: variants for each, variants in _variants_for(runner, context).items() if not missing_library(each)
+        installed = {
+            fix: variants for fix, variants in _variants_for(runner, context).items() if not missing_library(fix)
         }
-        offered = {each.option for each in at_hand}
-        self._variants = {each: at_hand[each] for each in at_hand if offered.issuperset(each.needs(context.options))}
+        offered = {fix.option for fix in installed}
+        self._variants = {fix: installed[fix] for fix in installed if offered.issuperset(fix.needs(context.options))}
 
     def fixes(self) -> tuple[TriedFix, ...]:
+        """Every fix that is worth listing, the recommended one first."""
         singles = self._singles()
-        chosen = spread = None
+        chosen = None  # the mildest combination on one card
+        sharded = None  # the one on the fewest cards
         if not self._fits:
+            is_training = not self._context.options.inference
             is_state_too_large = self._weights_overflow()
-            is_spreading = is_state_too_large and not self._context.options.inference
-            spreading = self._pool.submit(self._fewest_cards) if is_spreading else None  # meanwhile
-            if not is_state_too_large or any(each.freezes_weights for each in self._variants):
+            sharding = (
+                self._pool.submit(self._fewest_cards) if is_state_too_large and is_training else None
+            )  # meanwhile
+            if not is_state_too_large or any(fix.freezes_weights for fix in self._variants):
                 singles = list(self._pool.map(self._in_mildest_variants, singles))
                 chosen = self._mildest_combination(singles) or self._lenient()._mildest_combination(singles)
                 self.recommended = combined(chosen) if chosen else None
             if is_state_too_large:
-                singles = [single for single in singles if all(each.saves == Saves.STATE for each in single)]
+                singles = [single for single in singles if all(fix.saves == Saves.STATE for fix in single)]
             # Only more cards train the same weights, so they stand beside a fix that freezes some.
-            if not chosen or (not self._context.options.inference and any(each.freezes_weights for each in chosen)):
-                spread = (spreading.result() if spreading else self._fewest_cards()) or self._lenient()._fewest_cards()
-        listed = [*filter(None, (chosen, spread)), *(each for each in singles if each != chosen)]
-        tried = self._pool.map(lambda each: self._try(each, each is (chosen or spread)), listed)
+            if not chosen or (is_training and any(fix.freezes_weights for fix in chosen)):
+                sharded = sharding.result() if sharding else self._fewest_cards()
+                sharded = sharded or self._lenient()._fewest_cards()
+        listed = [combination for combination in (chosen, sharded) if combination]
+        listed += [single for single in singles if single != chosen]
+        best = chosen or sharded
+        results = self._pool.map(lambda combination: self._try(combination, recommended=combination is best), listed)
         ranks = {
-            fix: (not fix.recommended, not fix.fits, fix.close_call, each is spread, fix.device_bytes)
-            for each, fix in zip(listed, tried, strict=True)
-            if fix
+            tried: (not tried.recommended, not tried.fits, tried.close_call, combination is sharded, tried.device_bytes)
+            for combination, tried in zip(listed, results, strict=True)
+            if tried
         }
         return tuple(sorted(ranks, key=ranks.__getitem__))
 
     def mildest_fix(self) -> TriedFix | None:
-        """The first of `fixes` alone, if it takes one card."""
-        if self._weights_overflow() and not any(each.freezes_weights for each in self._variants):
+        """Only the fix that `fixes` would recommend, if it takes one card."""
+        if self._weights_overflow() and not any(fix.freezes_weights for fix in self._variants):
             return None
         singles = list(self._pool.map(self._in_mildest_variants, self._singles()))
         chosen = self._mildest_combination(singles) or self._lenient()._mildest_combination(singles)
         return self._try(chosen, recommended=True) if chosen else None
 
     def _lenient(self) -> "FixChooser":
-        """A close call is better than no fix."""
+        """A copy that accepts a close call, which is better than no fix."""
         lenient = copy.copy(self)
         lenient._takes_close_calls = True
         return lenient
 
     def _singles(self) -> list[Combination]:
-        """Each technique with only what it needs."""
-        options = self._context.options
-        return [
-            {
-                each: variants[0]
-                for each, variants in self._variants.items()
-                if each is main or each.option in main.needs(options)
-            }
-            for main in self._variants
-            if not main.takes_more_cards
-        ]
+        """Each fix for one card, in its mildest variant, with only the other fixes that it needs."""
+        singles = []
+        for main in self._variants:
+            if not main.takes_more_cards:
+                needed = main.needs(self._context.options)
+                fixes = [fix for fix in self._variants if fix is main or fix.option in needed]
+                singles.append({fix: self._variants[fix][0] for fix in fixes})
+        return singles
 
     def _is_complete(self, combination: Combination) -> bool:
-        options = {each.option for each in combination}
-        return bool(options) and all(options.issuperset(each.needs(self._context.options)) for each in combination)
+        """Whether it has a fix, and all that its fixes need."""
+        options = {fix.option for fix in combination}
+        return bool(options) and all(options.issuperset(fix.needs(self._context.options)) for fix in combination)
 
     def _weights_overflow(self) -> bool:
         """Whether the gradients and their weights alone are too much for the card, whatever the batch."""
         before = self._context.outcome
-        return before.fits and 2 * (before.lasting_bytes - before.resting_bytes) > self._context.card.total_bytes
+        gradient_bytes = before.lasting_bytes - before.resting_bytes  # their weights take as much again
+        return before.fits and 2 * gradient_bytes > self._context.card.total_bytes
 
     def _on_card(self, combination: Combination) -> Outcome:
         return self._runner.run(combined(combination).applied_to(self._context.options))
 
     def _can_run(self, combination: Combination) -> bool:
-        return self._runner.on_card_and_whole(combined(combination).applied_to(self._context.options))[1].fits
+        _, whole = self._runner.on_card_and_whole(combined(combination).applied_to(self._context.options))
+        return whole.fits
 
     def _try(self, combination: Combination, recommended: bool) -> TriedFix | None:
-        """None if it cannot be run, or saves too little."""
-        runner, before, edit = self._runner, self._context.outcome, combined(combination)
+        """Measure a combination for the report. None if it cannot be run, or saves too little."""
+        runner = self._runner
+        before = self._context.outcome
+        edit = combined(combination)
         options = edit.applied_to(self._context.options)
         on_card, outcome = runner.on_card_and_whole(options)
         if not outcome.fits:  # the job cannot take it, or a real card cannot tell what it needs
             return None
-        if all(each.saves == Saves.CACHE for each in combination):
+        if all(fix.saves == Saves.CACHE for fix in combination):
             saving = 1 - outcome.device_bytes / before.device_bytes
         else:
             saving = 1 - outcome.allocated_bytes / max(1, before.allocated_bytes)
@@ -197,7 +228,7 @@ class FixChooser:
             return None
         ceiling = None
         has_cheap_trials = not self._context.plan.script and not options.compile
-        if options.search and has_cheap_trials and all(each.keeps_batch for each in combination):
+        if options.search and has_cheap_trials and all(fix.keeps_batch for fix in combination):
             ceiling = largest_batch(runner, options, on_card, outcome, tolerance=_CEILING_TOLERANCE).value or 0
         return TriedFix(
             name=edit.name,
@@ -217,66 +248,92 @@ class FixChooser:
         )
 
     def _mildest_combination(self, singles: list[Combination]) -> Combination | None:
-        """Start from all that is milder than the first that is enough, and drop the most intrusive while it fits."""
-        enough, usable = None, list[Fix]()
+        """Combine the fixes that are milder than the first that is enough alone. If they fail, take that one."""
+        enough_alone = None
+        milder: list[Fix] = []
         for single, outcome in zip(singles, self._pool.map(self._on_card, singles), strict=True):
             if self._is_enough(single):
-                enough = single
+                enough_alone = single
                 break
             if outcome.kind in (FITS, MEMORY):
-                usable += single
-        doubtful = [] if enough else [each for each in every_fix() if each.may_backfire and each in usable]
-        omissions = (each for count in range(len(doubtful) + 1) for each in itertools.combinations(doubtful, count))
-        starts = (self._strongest([each for each in usable if each not in omitted]) for omitted in omissions)
-        chosen = next((each for each in starts if self._is_enough(each)), None)
-        if not chosen:
-            return enough
+                milder += single
+        doubtful = [] if enough_alone else [fix for fix in every_fix() if fix.may_backfire and fix in milder]
+        together = self._together(milder, doubtful)
+        return self._in_mildest_variants(self._pruned(together)) if together else enough_alone
+
+    def _together(self, fixes: list[Fix], doubtful: list[Fix]) -> Combination | None:
+        """All the fixes at their strongest, less as few of the `doubtful` as it takes to be enough."""
+        for count in range(len(doubtful) + 1):
+            for omitted in itertools.combinations(doubtful, count):
+                combination = self._strongest([fix for fix in fixes if fix not in omitted])
+                if self._is_enough(combination):
+                    return combination
+        return None
+
+    def _pruned(self, combination: Combination) -> Combination:
+        """Drop each fix that the job fits without, from the most intrusive."""
         needed: list[Fix] = []
-        for technique in reversed(chosen):
-            fewer = {each: variant for each, variant in chosen.items() if each is not technique}
+        for candidate in reversed(list(combination)):
+            fewer = {fix: variant for fix, variant in combination.items() if fix is not candidate}
             if self._is_enough(fewer):
-                chosen = fewer
+                combination = fewer
                 continue
-            needed.append(technique)
-            if self._is_enough(bare := {each: variant for each, variant in chosen.items() if each in needed}):
-                return self._in_mildest_variants(bare)
-        return self._in_mildest_variants(chosen)
+            needed.append(candidate)
+            only_needed = {fix: variant for fix, variant in combination.items() if fix in needed}
+            if self._is_enough(only_needed):
+                return only_needed
+        return combination
 
     def _is_enough(self, combination: Combination) -> bool:
-        if not self._is_complete(combination) or not (outcome := self._on_card(combination)).fits:
+        if not self._is_complete(combination):
+            return False
+        outcome = self._on_card(combination)
+        if not outcome.fits:
             return False
         options = combined(combination).applied_to(self._context.options)
-        is_free = all(each.saves == Saves.CACHE for each in combination)  # and so worth a try first
+        is_free = all(fix.saves == Saves.CACHE for fix in combination)  # and so worth a try first
         return is_free or self._takes_close_calls or not is_narrow(self._runner, options, outcome)
 
     def _fewest_cards(self) -> Combination | None:
-        """With help where activations are large, since more cards do not divide those."""
-        spreading = next((each for each in self._variants if each.takes_more_cards), None)
-        if not spreading or self._runner.is_real:
+        """Shard over the fewest cards that are enough, with other fixes where activations are large.
+
+        More cards do not divide the activations.
+        """
+        sharding = next((fix for fix in self._variants if fix.takes_more_cards), None)
+        if not sharding or self._runner.is_real:
             return None
-        helpers = [each for each in every_fix() if each.saves == Saves.ACTIVATIONS and each in self._variants]
-        helpers = [each for each in helpers if not each.may_backfire or self._can_run({each: self._variants[each][-1]})]
+        extras = [fix for fix in every_fix() if fix.saves == Saves.ACTIVATIONS and fix in self._variants]
+        extras = [fix for fix in extras if not fix.may_backfire or self._can_run({fix: self._variants[fix][-1]})]
         needs_help = (self._context.outcome.batch_bytes or 0) >= self._context.card.usable_bytes - NCCL_BYTES
-        for count in range(1 if needs_help else 0, len(helpers) + 1):
-            variants = self._variants[spreading][:_MAX_CARD_COUNTS_TRIED]
-            most_first = ({spreading: variant, **self._strongest(helpers[:count])} for variant in reversed(variants))
-            if enough := list(itertools.takewhile(self._is_enough, most_first)):
-                return self._in_mildest_variants(enough[-1])
+        for count in range(1 if needs_help else 0, len(extras) + 1):
+            variants = self._variants[sharding][:_MAX_CARD_COUNTS_TRIED]
+            fewest = None
+            for variant in reversed(variants):  # from the most cards
+                combination = {sharding: variant, **self._strongest(extras[:count])}
+                if not self._is_enough(combination):
+                    break
+                fewest = combination
+            if fewest:
+                return self._in_mildest_variants(fewest)
         return None
 
-    def _strongest(self, techniques: list[Fix]) -> Combination:
-        """Of two that set the same option, the milder."""
-        by_option = {each.option: each for each in reversed(techniques)}
-        return {each: self._variants[each][-1] for each in techniques if by_option[each.option] is each}
+    def _strongest(self, fixes: list[Fix]) -> Combination:
+        """Each fix in its strongest variant. Of two fixes that set the same option, only the milder is kept."""
+        by_option = {fix.option: fix for fix in reversed(fixes)}
+        return {fix: self._variants[fix][-1] for fix in fixes if by_option[fix.option] is fix}
 
     def _in_mildest_variants(self, combination: Combination) -> Combination:
-        """The same techniques, each in the least variant that fits, or the strongest if none does."""
-        for technique in [each for each in reversed(combination) if not each.takes_more_cards]:
-            variants = self._variants[technique]
+        """The same fixes, each in the mildest variant that is enough, or the strongest if none is."""
+        for fix in reversed(list(combination)):
+            if fix.takes_more_cards:
+                continue
+            variants = self._variants[fix]
             low, high = 0, len(variants) - 1
             while low < high:
                 middle = (low + high) // 2
-                fits = self._is_enough({**combination, technique: variants[middle]})
-                low, high = (low, middle) if fits else (middle + 1, high)
-            combination = {**combination, technique: variants[high]}
+                if self._is_enough({**combination, fix: variants[middle]}):
+                    high = middle
+                else:
+                    low = middle + 1
+            combination = {**combination, fix: variants[high]}
         return combination

@@ -33,11 +33,20 @@ class Measurement:
 
 
 class Devices(contextlib.ExitStack):
-    """A simulated card, a real one, or a real one with its twin: a virtual GPU of the same size and kind."""
+    """Starts the workers of one command, and says which of them gives the verdict, searches and confirms.
+
+    It has a simulated card, a real one, or a real one with its twin: a virtual GPU of the same size and kind.
+
+    `examine` makes one in a `with` block, whose end closes the workers. It calls `start`, then `use_plan` for a script
+    whose knobs have been found, and then `measure`. Any device that cannot run the job has been dropped by then, and
+    the searches take their runners from the properties. `notes` collects what the report must say.
+    """
 
     def __init__(self, options: Options, listener: Listener, job: Job) -> None:
         super().__init__()
-        self._options, self._listener, self.job = options, listener, job
+        self._options = options
+        self._listener = listener
+        self.job = job
         self.choice = choose(options)
         check_engine(self.choice, options)
         self.notes = list(self.choice.notes)
@@ -48,7 +57,7 @@ class Devices(contextlib.ExitStack):
 
     @property
     def verdict_runner(self) -> Runner:
-        """Gives the verdict."""
+        """The runner whose trial says whether the job fits: the real card's, if there is one."""
         runner = self._real or self.simulator
         assert runner
         return runner
@@ -60,7 +69,7 @@ class Devices(contextlib.ExitStack):
 
     @property
     def confirm_runner(self) -> Runner | None:
-        """Repeats on the real card what the search_runner has found."""
+        """Repeats on the real card what `search_runner` has found."""
         return self._real if self.simulator and not self._must_not_be_filled else None
 
     @property
@@ -83,6 +92,7 @@ class Devices(contextlib.ExitStack):
         return [f"{why}, so it was not filled: the search ran on a virtual GPU."]
 
     def start(self) -> Plan:
+        """Start the workers, and run the first trial, which works out the plan."""
         noun = self.job.noun
         self._listener.on_progress(f"Loading the {noun}")
         if not self.choice.card:
@@ -95,7 +105,8 @@ class Devices(contextlib.ExitStack):
             self._drop_twin(outcome.message if outcome else None)
             outcome = self._real.make_plan(self._options)
         assert outcome
-        if not (plan := measured(outcome).plan):
+        plan = measured(outcome).plan
+        if not plan:
             raise MeasureError(
                 f"The {noun} ran out of memory before its input could be worked out: {outcome.message}\n"
                 "To learn what it needs, simulate a card with --gpu NAME."
@@ -108,11 +119,16 @@ class Devices(contextlib.ExitStack):
             runner.plan = plan
 
     def measure(self, options: Options, snapshot: bool = False) -> Measurement:
+        """Run the job in detail on its card, and again on a simulated one if that hides what it needs.
+
+        It does so if it runs out, or if cuDNN's tuning set its peak.
+        """
         runner = self._first_to_ask(options)
         on_card = runner.run(options, detailed=True, snapshot=snapshot)
         if on_card.kind in (TIMEOUT, CRASH) and runner.is_real and self.simulator and not self._options.engine:
             self.notes.append(f"On the real card: {on_card.message} So all these figures come from a virtual GPU.")
-            self._real, runner = None, self.simulator
+            self._real = None
+            runner = self.simulator
             on_card = runner.run(options, detailed=True, snapshot=snapshot)
         measured(on_card)
         if runner.is_real:
@@ -134,7 +150,7 @@ class Devices(contextlib.ExitStack):
         return Measurement(on_card, on_card, runner.engine)
 
     def _first_to_ask(self, options: Options) -> Runner:
-        """The verdict_runner, unless the twin shows that a run on the real card would fail at a high price."""
+        """`verdict_runner`, unless the twin shows that a run on the real card would fail at a high price."""
         if self._try_twin(options) or not (self._real and self.simulator):
             return self.verdict_runner
         if self._must_not_be_filled:
@@ -149,6 +165,7 @@ class Devices(contextlib.ExitStack):
         return self.simulator
 
     def _try_twin(self, options: Options) -> bool:
+        """Whether there is a twin and the job fits on it. A twin that cannot run the job is dropped."""
         if not (self._real and self.simulator):
             return False
         try:
@@ -160,7 +177,7 @@ class Devices(contextlib.ExitStack):
             return False
 
     def _learn_context(self, context_bytes: int) -> None:
-        """A real card's context grows as kernels load, so a trial knows it better than the survey did."""
+        """Take the context's size from a trial. It grows as kernels load, so the survey saw less of it."""
         grown_bytes = context_bytes - with_nccl(self.card, self._options).context_bytes
         if grown_bytes > 0:
             self._use(dataclasses.replace(self.card, context_bytes=self.card.context_bytes + grown_bytes))
@@ -178,7 +195,7 @@ class Devices(contextlib.ExitStack):
             self.notes.append(note.splitlines()[0])
 
     def _start_real(self) -> None:
-        """Or, where torch cannot use the card, choose its twin alone."""
+        """Survey the real card, and give it a twin. Where torch cannot use the card, choose the twin alone."""
         real = RealRunner(self._client(self.choice.engine, is_heard=False), self._listener, self.choice.cap_bytes)
         if not VIRTUAL.obstacle():
             self.simulator = real.twin = Runner(self._client(VIRTUAL), self._listener)
@@ -198,7 +215,10 @@ class Devices(contextlib.ExitStack):
         self._use(capped(self._real_card.card, self.choice.cap_bytes))
 
     def _client(self, engine: Engine, is_heard: bool = True) -> WorkerClient:
-        """With two workers everything is printed twice, so the real one is heard only where it has no twin."""
+        """Make a worker's client. One that is not `is_heard` passes on the job's output only if there is no twin.
+
+        With two workers, everything would otherwise be printed twice.
+        """
 
         def on_output(line: str) -> None:
             if is_heard or not self.simulator:

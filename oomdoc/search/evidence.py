@@ -52,7 +52,7 @@ def cases_with_evidence(
 
 
 def why_nothing_fits(case: Case, findings: tuple[Finding, ...]) -> list[str]:
-    """A note, where no finding says why."""
+    """A note on why no batch fits, unless a finding says so already."""
     parts = case.trials.smallest_parts if case.trials else None
     if not case.trials or not parts or any(not finding.caution for finding in findings):
         return []
@@ -73,12 +73,14 @@ def _fits_when_expandable(devices: Devices, options: Options, need: Outcome) -> 
 
 
 def _fits_alone(devices: Devices, options: Options) -> bool | None:
+    """Whether the job fits once other processes leave the card. None if there are none, or no simulator."""
     if not devices.simulator or not devices.card.other_processes_bytes:
         return None
     return devices.simulator.run(options, dataclasses.replace(devices.card, other_processes_bytes=0)).fits
 
 
 def _at_smallest_batch(devices: Devices, options: Options, own_parts: Breakdown) -> Breakdown | None:
+    """The job's breakdown with one sample in each micro-batch, if that can be had."""
     if options.batch == options.accumulate:
         return own_parts
     if not devices.simulator:

@@ -11,6 +11,7 @@ from oomdoc.jobs.command.plan import ScriptOptions
 from oomdoc.jobs.job import Job
 from oomdoc.jobs.plan import Plan
 from oomdoc.jobs.validation import check_options
+from oomdoc.record.cards import Card
 from oomdoc.record.nccl import nccl_notes
 from oomdoc.record.options import Options, measuring_flags
 from oomdoc.record.schema import Coverage, Peak, Record, Workload
@@ -37,7 +38,12 @@ def examine(
 
     With what an `earlier` examination covered, the trials go as far as it did, however fast this machine is.
     """
-    options, further_cards = split_cards(asked) if not job.is_script else (ScriptOptions(**vars(asked)), ())
+    options: Options
+    further_cards: tuple[Card, ...] = ()
+    if job.is_script:
+        options = ScriptOptions(**vars(asked))
+    else:
+        options, further_cards = split_cards(asked)
     pool = ThreadPoolExecutor(_THREADS)
     try:
         with Devices(options, listener, job) as devices:
@@ -100,7 +106,7 @@ def _measure(devices: Devices, options: Options, snapshot_path: Path | None) -> 
 
 
 def _record(devices: Devices, options: Options, plan: Plan, measurement: Measurement, nothing_fits: bool) -> Record:
-    """The verdict is that of the job's own card. The figures are those of the run that shows what it needs."""
+    """Make the record: the verdict from the job's own card, and the figures from the run that shows its need."""
     on_card, need = measurement.on_card, measurement.need
     assert need.case
     case, whole = cases_with_evidence(devices, options, plan, measurement, nothing_fits)

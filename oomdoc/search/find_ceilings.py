@@ -23,21 +23,24 @@ _OTHER_CARD_TOLERANCE = 0.04
 def find_ceilings(
     devices: Devices, options: Options, plan: Plan, measurement: Measurement, pool: Executor
 ) -> Ceilings | None:
-    """None if no device may be filled, or the job has neither a batch nor a size that can be set."""
+    """Search for the largest batch and size, side by side.
+
+    None if no device may be filled, or the job has neither a batch nor a size that can be set.
+    """
     runner = devices.search_runner
     if not runner or not (options.batch or options.size):
         return None
-    bases = runner.on_card_and_whole(options)
-    sizing = pool.submit(largest_size, runner, options, *bases) if options.size else None
+    on_card, whole = runner.on_card_and_whole(options)
+    sizing = pool.submit(largest_size, runner, options, on_card, whole) if options.size else None
     has_cheap_trials = not plan.script and not options.compile
     names = COMMON_CARDS if devices.choice.assumed and has_cheap_trials else ()
     other_cards = [pool.submit(_ceiling_on, name, runner, options, measurement) for name in names]
-    batch = (
-        _steady_batch(runner, options, plan.script.largest_batch if plan.script else None) if options.batch else None
-    )
+    data_limit = plan.script.largest_batch if plan.script else None
+    batch = _steady_batch(runner, options, data_limit) if options.batch else None
     size = sizing.result() if sizing else None
 
-    confirmed, real = None, devices.confirm_runner
+    confirmed = None
+    real = devices.confirm_runner
     if real and batch:
         twins_batch = batch
         batch, confirmed = _batch_on_card(devices, real, options, measurement, twins_batch)
@@ -87,7 +90,7 @@ def _batch_on_card(
         return twins, True  # a script's trials are too slow to look any higher
     found = largest_batch(real, options, measurement.on_card, measurement.need, seed=twins.value or 1)
     was_cut_short = found.limit == SEARCH and twins.limit != SEARCH
-    if was_cut_short and _stands(real, options, batch=twins.value):
+    if was_cut_short and _twins_ceiling_holds(real, options, batch=twins.value):
         devices.notes.append("A trial on the real card was too slow or died, so the largest batch was not confirmed.")
         return twins, None
     return found, True if found.value else None
@@ -98,17 +101,18 @@ def _size_on_card(
 ) -> SizeCeiling:
     found = largest_size(real, options, measurement.on_card, measurement.need, seed=twins)
     was_cut_short = found.limit == SEARCH and twins.limit != SEARCH
-    if was_cut_short and _stands(real, options, size=twins.size):
+    if was_cut_short and _twins_ceiling_holds(real, options, size=twins.size):
         devices.notes.append("A trial on the real card was too slow or died, so the largest size was not confirmed.")
         return twins
     return found
 
 
-def _stands(real: Runner, options: Options, batch: int | None = None, size: Size | None = None) -> bool:
+def _twins_ceiling_holds(real: Runner, options: Options, batch: int | None = None, size: Size | None = None) -> bool:
     """Whether the twin found a ceiling, and nothing that was seen on the real card speaks against it."""
     if real.disturbance or not (batch or size):
         return False
-    batch, size = batch or options.batch, size or options.size
+    batch = batch or options.batch
+    size = size or options.size
     failed = (point for point in real.points_for(options) if point.outcome == MEMORY)
     return not any(point.batch <= (batch or 0) and (point.size or ()) <= (size or ()) for point in failed)
 

@@ -12,8 +12,8 @@ from oomdoc.search.ceilings import MAX_SIDES, largest_batch
 from oomdoc.search.devices import Devices
 from oomdoc.trials.runner import Runner
 
-_FACTORS = (0.5, 1.5, 2, 4)
-_TOLERANCE = 0.02
+_FACTORS = (0.5, 1.5, 2, 4)  # of each side. Few, since each costs a search
+_TOLERANCE = 0.02  # of the batch. A judgement: the points only show a trend, and each halving costs a trial
 
 
 def with_frontier(ceilings: Ceilings, devices: Devices, options: Options, pool: Executor) -> Ceilings:
@@ -29,14 +29,16 @@ def with_frontier(ceilings: Ceilings, devices: Devices, options: Options, pool: 
 
 
 def sizes_around(given: Size, multiple: int) -> list[Size]:
-    """Each side moves by whole multiples, so that a model which takes the given size is likely to take these."""
-    scaled = (tuple(side + round(side * (factor - 1) / multiple) * multiple for side in given) for factor in _FACTORS)
+    """The sizes to try. Each side moves by whole multiples, so that the model is likely to take them."""
+    scaled = []
+    for factor in _FACTORS:
+        scaled.append(tuple(side + round(side * (factor - 1) / multiple) * multiple for side in given))
     most = MAX_SIDES[len(given)]
     return [size for size in dict.fromkeys(scaled) if size != given and min(size) > 0 and max(size) <= most]
 
 
 def _point(runner: Runner, options: Options, size: Size) -> FrontierPoint:
-    """A small batch says whether the model takes the size, and where to start."""
+    """The largest batch at one size. A small batch first says whether the model takes the size, and where to start."""
     options = dataclasses.replace(options, size=size, batch=min(options.batch or 1, 2 * options.accumulate))
     base = runner.run(options, None if runner.is_real else unlimited(runner.card))
     if base.kind in (MODEL, USAGE):

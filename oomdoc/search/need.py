@@ -9,12 +9,16 @@ from oomdoc.system.units import MIB
 from oomdoc.trials.runner import Runner
 from oomdoc.watcher.evidence import Breakdown
 
-_NEED_SHARES = (1, 1.03, 1.07, 1.15, 1.3)  # of the need that a replay found
-_NEGLIGIBLE_CACHE = 0.05  # of the tensors
+# Of the need that a replay found, tried in turn. The steps widen so that five trials reach 30% over: a judgement.
+_NEED_SHARES = (1, 1.03, 1.07, 1.15, 1.3)
+_NEGLIGIBLE_CACHE = 0.05  # of the tensors. The need can be lower only by the cache, so with less it is not worth trials
 
 
 def as_needed(simulator: Runner, options: Options, whole: Breakdown) -> Breakdown:
-    """The unlimited card took no workspaces, which move other blocks. So the need is also run."""
+    """Give an unlimited run's breakdown the size of a card on which the job was seen to fit.
+
+    A replay is not enough: the unlimited card took no workspaces, which move other blocks.
+    """
     parts = whole.as_needed()
     if not parts.peak.needs_bytes or options.compile:
         return parts
@@ -28,7 +32,7 @@ def as_needed(simulator: Runner, options: Options, whole: Breakdown) -> Breakdow
 
 
 def taken_bytes(runner: Runner, options: Options) -> int:
-    """Of a job that can run: what it takes of the card or, if it does not fit, what it needs."""
+    """What a job takes of the card or, if it does not fit, what it needs. The job must be able to run."""
     on_card, whole = runner.on_card_and_whole(options)
     if on_card.fits or whole.reserved_bytes <= (1 + _NEGLIGIBLE_CACHE) * whole.allocated_bytes:
         return whole.device_bytes

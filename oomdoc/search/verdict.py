@@ -7,21 +7,23 @@ from oomdoc.record.nccl import with_nccl
 from oomdoc.record.options import Options
 from oomdoc.record.outcome_kinds import MEMORY
 from oomdoc.record.schema import Finding
-from oomdoc.search.ceilings import safe_batch
+from oomdoc.search.ceilings import rounding_step, safe_batch
 from oomdoc.search.devices import Devices, Measurement
 from oomdoc.trace.uncertainty import is_narrow_fit
 from oomdoc.trials.outcome import Outcome
 from oomdoc.trials.runner import Runner
 
 _CONTEXT_DOUBT = 0.01  # of the card: its total and its context vary by this much with the driver
-_LOWER_SHARES = (0.8, 0.7, 0.6, 0.5)  # of the ceiling
+_LOWER_SHARES = (0.8, 0.7, 0.6, 0.5)  # of the ceiling, tried in turn. See "The safe batch" in docs/accuracy.md
 
 
 def is_close_call(devices: Devices, options: Options, measurement: Measurement, findings: tuple[Finding, ...]) -> bool:
+    """Whether a real card might give the other verdict than the simulated one did."""
     on_card, need = measurement.on_card, measurement.need
     if on_card.real_card or not need.breakdown:
         return False
-    card, peak = with_nccl(devices.card, options), need.breakdown.peak
+    card = with_nccl(devices.card, options)
+    peak = need.breakdown.peak
     was_close = bool(on_card.case and diagnosis.is_close_call(on_card.case, findings))
     if on_card.kind != MEMORY or peak.at_failure:
         return was_close
@@ -44,7 +46,7 @@ def clear_batch(runner: Runner, options: Options, ceiling: int) -> int | None:
 
 
 def _rounded_up(batch: float) -> int:
-    step = 1 << max(0, int(batch).bit_length() - 4)
+    step = rounding_step(int(batch))
     return int(-(-batch // step) * step)
 
 
@@ -52,7 +54,8 @@ def is_narrow(runner: Runner, options: Options, outcome: Outcome) -> bool:
     """Whether it fitted as a close call. A plain trial has no history to replay, so a smaller card is tried."""
     if runner.is_real or not outcome.fits:
         return False
-    card, usable_bytes = runner.card, with_nccl(runner.card, options).usable_bytes
+    card = runner.card
+    usable_bytes = with_nccl(card, options).usable_bytes
 
     def fits_within(less_bytes: int) -> bool:
         others_bytes = card.other_processes_bytes + usable_bytes - less_bytes

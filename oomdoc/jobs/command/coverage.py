@@ -10,7 +10,7 @@ from oomdoc.watcher.steps.growth import growth_of
 
 
 def coverage_of(passes: Passes, loaders: Loaders, has_finished: bool, excused_error: str | None) -> Coverage:
-    """`has_finished` if the script came to its own end."""
+    """List what the trial tried and what it missed. `has_finished` means that the script came to its own end."""
     rule = passes.stop_rule
     is_whole = has_finished and not any(one_pass.is_cut for one_pass in passes.all)
     tried = _stages_tried(rule)

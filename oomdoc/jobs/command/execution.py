@@ -31,7 +31,7 @@ def run_module(name: str) -> None:
 
 
 def become_main(path: Path) -> dict[str, Any]:
-    """The namespace in which the program's statements run."""
+    """Set up `__main__` as Python or Jupyter would, and return its namespace."""
     sys.path.insert(0, str(path.resolve().parent))
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     if is_notebook(path):

@@ -25,9 +25,10 @@ class Load(NamedTuple):
 
 
 class FixPoints(StepListener):
-    """`ScriptRun` makes one before the script starts, and each fix in use adds its changes to the lists here.
+    """Applies the fixes' changes as a script makes its optimizers, loads and calls its models, and runs backward.
 
-    It then applies them as the script makes its optimizers, loads and calls its models, and runs backward.
+    `ScriptRun` makes one before the script starts, which patches torch and transformers, and adds it to the tracker's
+    listeners. Each fix in use then adds its changes to the lists here, in its `on_script`.
     """
 
     def __init__(self, tracker: StepTracker, main_class: str = "") -> None:
@@ -60,6 +61,7 @@ class FixPoints(StepListener):
         self.on_optimizer.append(lambda own: self._replace(own, make))
 
     def on_call(self, call: ModelCall) -> None:
+        """Note a model that has a weight to train. The main model gets the `on_model` changes, once."""
         if call.model in self._trained:
             return
         optimized = optimized_weights(self._tracker.optimizers)
@@ -77,7 +79,7 @@ class FixPoints(StepListener):
             action()
 
     def _replace(self, own: Optimizer, make: Callable[[list[torch.Tensor]], Optimizer]) -> None:
-        """For the length of its step, the script's optimizer has no weights."""
+        """Make each step of `own` step a replacement. Meanwhile `own` has no weights, so it makes no state."""
         replacement: Optimizer | None = None
         weight_groups: list[list[torch.Tensor]] = []
 

@@ -1,4 +1,4 @@
-"""The settings of training frameworks: finding them, turning them, and bringing their validation forward."""
+"""The settings of training frameworks: finding them, overriding them, and bringing their validation forward."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -25,6 +25,7 @@ class Framework:
 
 
 def _shorten_trainer(values: Values) -> None:
+    """Make a transformers Trainer evaluate early, end soon, and neither save nor upload."""
     values.update(save_strategy="no", load_best_model_at_end=False, auto_find_batch_size=False, push_to_hub=False)
     values.update(num_train_epochs=min(values["num_train_epochs"], 2), eval_delay=0)
     values["gradient_accumulation_steps"] = min(values["gradient_accumulation_steps"], _MICRO_BATCHES)
@@ -33,7 +34,10 @@ def _shorten_trainer(values: Values) -> None:
 
 
 def _shorten_lightning(values: Values) -> None:
-    """It validates after as many batches as its loader's length, which a loader that is cut short never gives."""
+    """Make Lightning validate after a few steps.
+
+    It otherwise waits for as many batches as its loader's length, which a loader that is cut short never gives.
+    """
     parts = min(values.get("accumulate_grad_batches", 1), _MICRO_BATCHES)
     values.update(
         accumulate_grad_batches=parts, val_check_interval=(STEADY_STEPS - 1) * parts, check_val_every_n_epoch=None
@@ -67,12 +71,16 @@ _FRAMEWORKS = (
 )
 
 
-def follow_frameworks(turned: Mapping[Switch, Any], found: list[Switch], loaders: Loaders) -> None:
+def follow_frameworks(overridden: Mapping[Switch, Any], found: list[Switch], loaders: Loaders) -> None:
+    """Patch each framework as it is imported, to add its settings to `found`, override them and shorten its run."""
+
     def configure(framework: Framework, original: Callable[..., Any], made: Any, /, *args: Any, **kwargs: Any) -> Any:
-        values, owner = vars(made) if framework.has_attributes else kwargs, type(made).__name__
-        if not any(each.kind == SETTING and each.owner != owner for each in found):  # a Trainer makes an Accelerator
+        values = vars(made) if framework.has_attributes else kwargs
+        owner = type(made).__name__
+        # Only the first framework's settings count, since a Trainer makes an Accelerator.
+        if not any(switch.kind == SETTING and switch.owner != owner for switch in found):
             found.extend(_switches(framework, owner, values))
-        values.update({each.spelling: value for each, value in turned.items() if each.owner == owner})
+        values.update({switch.spelling: value for switch, value in overridden.items() if switch.owner == owner})
         framework.shorten(values)
         return original(made, *args, **kwargs)
 
@@ -92,7 +100,8 @@ def _switches(framework: Framework, owner: str, values: Values) -> list[Switch]:
     for name, default in framework.settings.items():
         choices = default if isinstance(default, tuple) else ()
         value = values.get(name)
-        value = default if value is None and not choices else value
+        if value is None and not choices:
+            value = default
         if value is not None or choices:
             shown = value if isinstance(value, int) else str(getattr(value, "value", value))  # of an enum
             switches.append(

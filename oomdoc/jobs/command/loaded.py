@@ -8,7 +8,7 @@ from typing import Any
 
 from oomdoc.engines.engine import Engine
 from oomdoc.jobs.command.execution import become_main, run_module, run_statements
-from oomdoc.jobs.command.overrides import arguments_with, turned_in, wanted_names
+from oomdoc.jobs.command.overrides import arguments_with, overridden_in, wanted_names
 from oomdoc.jobs.command.program import Statement, read_program
 from oomdoc.jobs.command.script_run import ScriptRun
 from oomdoc.jobs.command.shared_start import import_all, import_libraries
@@ -40,7 +40,8 @@ class LoadedScript:
         if not plan or not plan.script or self._has_shared or self._engine.is_real:
             return
         self._has_shared = True
-        namespace, shared = self._open(), plan.script.shared_start
+        namespace = self._open()
+        shared = plan.script.shared_start
         seed_everything()
         run_statements(self._statements[: shared.statements], namespace)
         del self._statements[: shared.statements]
@@ -57,8 +58,9 @@ class LoadedScript:
         return ScriptRun(context, self._statements, namespace, self._switch_names)
 
     def run_unwatched(self) -> None:
-        options, namespace = self._options, self._open()
-        sys.argv = [options.target, *arguments_with(options.script_arguments, turned_in(options, None))]
+        options = self._options
+        namespace = self._open()
+        sys.argv = [options.target, *arguments_with(options.script_arguments, overridden_in(options, None))]
         seed_everything()
         run_statements(self._statements, namespace)
         if options.module:

@@ -16,18 +16,29 @@ from oomdoc.jobs.command.samples import scan
 from oomdoc.jobs.command.switches import LOADER, Switch
 from oomdoc.system import frames
 
-_DISTINCT_SAMPLES = 16  # in a batch, where all are alike and slow to load
-_MAX_BATCHES_SEARCHED = 200_000
+# All three are judgements.
+_DISTINCT_SAMPLES = 16  # in a batch, where all are alike and slow to load. The rest are copies, which saves time
+_MAX_BATCHES_SEARCHED = 200_000  # for the one with the largest sample. A script's own sampler may never end
+_FEW_BATCHES = 3  # an epoch of no more cannot spare one for ordinary samples
 
 
 class Loaders:
+    """Follows a script's loaders: sets their batch, cuts their passes short, and has them serve their largest samples.
+
+    `ScriptRun` makes one before the script starts, which patches `DataLoader` for the rest of the process. Each loader
+    is adopted as the script makes it; fastai's come through frameworks.py. Iterating over one opens a `Pass`. When the
+    trial ends, `ScriptRun` reads the scans and the main loader for its plan and its coverage.
+    """
+
     def __init__(
         self, passes: Passes, scans: Mapping[tuple[str, int], Scan] | None, batches: Mapping[int, int]
     ) -> None:
         """Without `scans`, each data set is scanned at its first use. `batches` are to be replaced, wherever given."""
         self.made: list[Loader] = []
-        self.scans, self._may_scan = dict(scans or {}), scans is None
-        self._passes, self._batches = passes, batches
+        self.scans = dict(scans or {})
+        self._may_scan = scans is None
+        self._passes = passes
+        self._batches = batches
         self._known: weakref.WeakKeyDictionary[Any, Loader] = weakref.WeakKeyDictionary()
         self._cut_classes: set[type] = set()
         passes.stop_rule.has_unused_loader = lambda: bool(self.unused())
@@ -35,17 +46,22 @@ class Loaders:
         patches.BATCH_SAMPLER_INIT.wrap(self._make_sampler)
         patches.LOADER_ITERATOR.wrap(_start_few_workers)
         patches.FETCH_BATCH.wrap(_fetch)
-        usual = patches.LOADER_INDICES.get().fget
-        patches.LOADER_INDICES.set(property(lambda loader: _Worst(usual(loader), lambda: self._scan_of(loader))))
+        own_sampler = patches.LOADER_INDICES.get().fget
+
+        def largest_first(loader: Any) -> _WorstCaseSampler:
+            return _WorstCaseSampler(own_sampler(loader), lambda: self._scan_of(loader))
+
+        patches.LOADER_INDICES.set(property(largest_first))
 
     def unused(self) -> list[Loader]:
-        used = {each.dataset_id for each in self.made if each.is_used}  # a framework may have made its own copy
-        return [each for each in self.made if each.dataset_id not in used]
+        used = {loader.dataset_id for loader in self.made if loader.is_used}  # a framework may have made its own copy
+        return [loader for loader in self.made if loader.dataset_id not in used]
 
     def main_loader(self) -> Loader | None:
-        """That of training or, failing that, of evaluation."""
+        """The loader of training or, failing that, of evaluation."""
         passes = self._passes.all
-        used = [one for one in passes if one.trains] or [one for one in passes if one.evaluates]
+        used = [one_pass for one_pass in passes if one_pass.trains]
+        used = used or [one_pass for one_pass in passes if one_pass.evaluates]
         chosen = used[0] if used else self._passes.latest
         return chosen.loader if chosen else None
 
@@ -64,10 +80,10 @@ class Loaders:
         known = Loader(frames.users_place(), batch, id(loader.dataset), _length(loader.dataset))
         self._known[loader] = known
         self.made.append(known)
-        owner = next(each for each in type(loader).__mro__ if "__iter__" in vars(each))
+        owner = _class_with_iter(loader)
         if owner not in self._cut_classes:
             self._cut_classes.add(owner)
-            patches.wrap_iteration(owner, lambda start, each: self._iterate(start, each, owner))
+            patches.wrap_iteration(owner, lambda start, instance: self._iterate(start, instance, owner))
 
     def _make(
         self, make: Callable[..., None], loader: Any, dataset: Any, batch_size: Any = 1, *args: Any, **kwargs: Any
@@ -83,16 +99,19 @@ class Loaders:
     def _iterate(self, start: Callable[[Any], Iterator[Any]], loader: Any, owner: type) -> Iterator[Any]:
         known = self._known.get(loader)
         # A subclass that calls its parent's may expect that one never to end.
-        if not known or next(each for each in type(loader).__mro__ if "__iter__" in vars(each)) is not owner:
+        if not known or _class_with_iter(loader) is not owner:
             return start(loader)
         known.is_used = True
-        return _Cut(start(loader), self._passes.open(known, _length(loader)))
+        return _ShortIterator(start(loader), self._passes.open(known, _length(loader)))
 
     def _scan_of(self, loader: Any) -> Scan | None:
-        dataset, known = loader.dataset, self._known.get(loader)
-        if isinstance(dataset, IterableDataset) or not (length := _length(dataset)):
+        dataset = loader.dataset
+        known = self._known.get(loader)
+        length = None if isinstance(dataset, IterableDataset) else _length(dataset)
+        if not length:
             return None
-        indices = getattr(getattr(loader.batch_sampler, "sampler", loader.sampler), "indices", range(length))
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        indices = getattr(sampler, "indices", range(length))  # a sampler of a subset has its own
         key = (type(dataset).__name__, len(indices))
         if self._may_scan and key not in self.scans:
             with contextlib.suppress(Exception):  # its keys are not 0 to N, or the script will meet the error itself
@@ -103,14 +122,17 @@ class Loaders:
 
 
 class CutShort(StopIteration):
-    """Reaches a script that counts on as many batches as its loader's length."""
+    """Ends a pass early. A script sees it only if it counts on as many batches as its loader's length."""
 
 
-class _Cut:
+class _ShortIterator:
+    """Wraps a loader's iterator, and ends when its `Pass` has shown enough. `Loaders` makes one for each pass."""
+
     def __init__(self, batches: Iterator[Any], this_pass: Pass) -> None:
-        self._batches, self._pass = batches, this_pass
+        self._batches = batches
+        self._pass = this_pass
 
-    def __iter__(self) -> "_Cut":
+    def __iter__(self) -> "_ShortIterator":
         return self
 
     def __next__(self) -> Any:
@@ -123,7 +145,7 @@ class _Cut:
             raise
 
     def __del__(self) -> None:
-        """A loop that counts its batches, or breaks off, never asks for the one that would end the pass."""
+        """Close the pass of a loop that counts its batches or breaks off, and so never asks for one more."""
         if self._pass.is_open and self._pass.batches > 1:
             self._pass.close(is_cut=False)
 
@@ -134,41 +156,57 @@ class _Cut:
         return getattr(self._batches, name)
 
 
-class _Worst:
-    """Stands in for the sampler that gives a loader its indices."""
+class _WorstCaseSampler:
+    """Stands in for a loader's sampler. It picks the largest samples or, if all are alike and slow, repeats a few."""
 
     def __init__(self, sampler: Any, scan_of: Callable[[], Scan | None]) -> None:
-        self._sampler, self._scan_of = sampler, scan_of
+        self._sampler = sampler
+        self._scan_of = scan_of
 
     def __len__(self) -> int:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        found, sampler = self._scan_of(), self._sampler
+        found = self._scan_of()
+        sampler = self._sampler
         is_plain = isinstance(sampler, BatchSampler) or isinstance(getattr(sampler, "sampler", None), BatchSampler)
         if found and found.rankings:
             return _largest(sampler, found) if is_plain else _holding_largest(sampler, found)
         if found and found.is_slow and is_plain:
-            return (
-                _Repeating(itertools.islice(itertools.cycle(each[:_DISTINCT_SAMPLES]), len(each))) for each in sampler
-            )
+            return (_with_few_distinct(batch) for batch in sampler)
         return iter(sampler)
 
 
 def _largest(sampler: Iterable[list[int]], found: Scan) -> Iterator[list[int]]:
-    """After one ordinary batch, as a real run would lay out its memory before it met the worst."""
-    for at, batch in enumerate(sampler):
-        largest = list(found.rankings[at % len(found.rankings)][: len(batch)])
-        is_ordinary = not at and 3 * len(batch) < found.total
+    """Yield batches of the largest samples, after one ordinary batch.
+
+    A real run, too, would lay out its memory before it met the worst.
+    """
+    for position, batch in enumerate(sampler):
+        largest = list(found.rankings[position % len(found.rankings)][: len(batch)])
+        is_ordinary = position == 0 and _FEW_BATCHES * len(batch) < found.total
         yield batch if is_ordinary else _Largest([*largest, *batch[len(largest) :]])
 
 
 def _holding_largest(sampler: Iterable[Any], found: Scan) -> Iterator[Any]:
-    """A sampler of the script's own groups samples in its own way, so one of its batches is used as it is."""
+    """Yield the sampler's first batch, and then repeat its batch that holds the largest sample.
+
+    A sampler of the script's own groups samples in its own way, so one of its batches is used as it is.
+    """
     largest = found.rankings[0][0]
     searched = itertools.islice(sampler, _MAX_BATCHES_SEARCHED)
-    worst = next((each for each in searched if largest in (each if isinstance(each, Iterable) else [each])), None)
-    return (each if worst is None or not at else worst for at, each in enumerate(sampler))
+    worst = next((batch for batch in searched if _holds(batch, largest)), None)
+    return (batch if worst is None or position == 0 else worst for position, batch in enumerate(sampler))
+
+
+def _holds(batch: Any, index: int) -> bool:
+    """Whether the batch has that sample. A loader that makes no batches gives single indices."""
+    return index in (batch if isinstance(batch, Iterable) else [batch])
+
+
+def _with_few_distinct(batch: list[int]) -> "_Repeating":
+    repeated = itertools.cycle(batch[:_DISTINCT_SAMPLES])
+    return _Repeating(itertools.islice(repeated, len(batch)))
 
 
 class _Repeating(list[int]):
@@ -180,6 +218,7 @@ class _Largest(list[int]):
 
 
 def _fetch(fetch: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
+    """Load one batch. If the largest samples cannot be collated together, the very largest is repeated instead."""
     if isinstance(indices, _Largest):
         with contextlib.suppress(RuntimeError, ValueError):
             return fetch(fetcher, list(indices))
@@ -191,7 +230,10 @@ def _fetch(fetch: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
 
 
 def _start_few_workers(start: Callable[[Any], Iterator[Any]], loader: Any) -> Iterator[Any]:
-    """Workers would each load batches that are never used. One stays where the data may depend on there being any."""
+    """Start a loader without its workers, which would each load batches that are never used.
+
+    One stays where the data may depend on there being any.
+    """
     count = loader.num_workers
     needs_one = isinstance(loader.dataset, IterableDataset) or loader.timeout or _is_users(loader.worker_init_fn)
     loader.num_workers = min(count, 1 if needs_one else 0)
@@ -199,6 +241,11 @@ def _start_few_workers(start: Callable[[Any], Iterator[Any]], loader: Any) -> It
         return start(loader)
     finally:
         loader.num_workers = count
+
+
+def _class_with_iter(loader: Any) -> type:
+    """The class whose `__iter__` this loader uses."""
+    return next(base for base in type(loader).__mro__ if "__iter__" in vars(base))
 
 
 def _is_users(function: Any) -> bool:

@@ -35,7 +35,9 @@ def _transformed(cell: str) -> str:
     lines = ipython.leading_indent((code + "\n").splitlines(keepends=True))
     if lines[0].startswith("%%") and lines[0][2:].split()[:1] in ([name] for name in _WRAPS_PYTHON):
         return blank_lines + "\n" + as_python("".join(lines[1:]))
-    lines, manager, has_changed = ipython.cell_magic(lines), ipython.TransformerManager(), True
+    lines = ipython.cell_magic(lines)
+    manager = ipython.TransformerManager()
+    has_changed = True
     while has_changed:
         has_changed, new_lines = manager.do_one_token_transform(lines)
         lines = _padded(new_lines, lines)
@@ -43,7 +45,7 @@ def _transformed(cell: str) -> str:
 
 
 def _padded(new_lines: list[str], old_lines: list[str]) -> list[str]:
-    """A command that went on over several lines has become one. Blank lines keep the numbers of those that follow."""
+    """Add blank lines after a command of several lines that has become one, so later lines keep their numbers."""
     lost_count = len(old_lines) - len(new_lines)
     if lost_count <= 0:
         return new_lines
@@ -96,7 +98,7 @@ def _write_file(line: str, body: str) -> None:
 
 
 def left_out_notes() -> list[str]:
-    """For the report."""
+    """A note for the report that names the magics and shell commands that were not run."""
     if not _left_out:
         return []
     return [f"The notebook's shell commands and some magics were not run: {first_few(list(_left_out), 4)}."]

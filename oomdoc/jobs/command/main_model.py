@@ -21,7 +21,11 @@ from oomdoc.watcher.weights import precision_of
 
 
 class MainModel(StepListener):
-    """`ScriptRun` makes one, and adds it to the tracker's listeners after the `FixPoints`. It holds nothing alive."""
+    """Finds the largest model that a script trains, and notes its traits and its inputs.
+
+    `ScriptRun` makes one, adds it to the tracker's listeners after the `FixPoints`, and reads its fields when the trial
+    ends. It keeps no model or tensor alive.
+    """
 
     def __init__(self, tracker: StepTracker, points: FixPoints, is_planning: bool) -> None:
         self.traits = Plan()  # only while planning
@@ -56,10 +60,13 @@ class MainModel(StepListener):
             self._samples = 0
 
     def _consider(self, model: nn.Module) -> None:
+        """Make this the main model, if it is the largest so far."""
         parameters = sum(weight.numel() for weight in model.parameters() if not nn.parameter.is_lazy(weight))
         if parameters <= self._parameters:
             return
-        self._model, self._parameters, self.input_bytes = weakref.WeakSet([model]), parameters, 0
+        self._model = weakref.WeakSet([model])
+        self._parameters = parameters
+        self.input_bytes = 0
         core = core_of(model)
         self.has_adapters = hasattr(core, "peft_config") or hasattr(model, "peft_config")
         if self._is_planning:
@@ -84,7 +91,7 @@ class MainModel(StepListener):
 
 
 def _tensors_in(inputs: Any) -> list[torch.Tensor]:
-    """In containers, and in a graph's `Data`."""
+    """The tensors that have a length among these inputs, also inside containers and a graph's `Data`."""
     leaves = tree_leaves(inputs)
     leaves += tree_leaves([leaf.to_dict() for leaf in leaves if hasattr(leaf, "to_dict") and hasattr(leaf, "to")])
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and not leaf.is_nested and leaf.dim()]

@@ -11,13 +11,16 @@ from oomdoc.watcher.steps.events import StepListener
 from oomdoc.watcher.steps.growth import STEPS_TO_PROVE_GROWTH
 
 _MAX_BATCHES_A_STEP = 1024  # as --accumulate allows
-_IDLE_PASS_SECONDS = 2  # for one that no model takes part in, such as a pass that computes the data's mean
-_MAX_PASSES = 100  # that are remembered. `next(iter(loader))` makes one at every step
+# For a pass that no model takes part in, such as one for the data's mean. A judgement: a small data set is read whole.
+_IDLE_PASS_SECONDS = 2
+_MAX_PASSES = 100  # that are remembered, a judgement. `next(iter(loader))` makes one at every step
 _PREFETCHED_BATCHES = 2  # a loop may fetch from a second loader, or a batch ahead, before its first step
 
 
 @dataclass(eq=False)
 class Loader:
+    """What is known of one of the script's loaders. `Loaders` makes it and fills it in."""
+
     place: Place | None
     batch: int | None
     dataset_id: int
@@ -27,7 +30,11 @@ class Loader:
 
 
 class Passes(StepListener):
-    """All of a script's passes. `ScriptRun` adds it to the tracker's listeners, and the loaders `open` them."""
+    """Keeps a script's passes, and tells each of them about the steps that it fed.
+
+    `ScriptRun` makes one and adds it to the tracker's listeners. `Loaders` calls `open` whenever the script starts to
+    iterate, and `coverage_of` reads `all` when the trial ends.
+    """
 
     def __init__(self, stop_rule: StopRule) -> None:
         self.stop_rule = stop_rule
@@ -55,7 +62,11 @@ class Passes(StepListener):
 
 
 class Pass:
-    """One time through a loader. Its iterator asks `wants_more` before each batch, and calls `close` if it runs dry."""
+    """One time through a loader. It decides when the pass has shown enough, and tells the stop rule when it ends.
+
+    `Passes.open` makes it, and `Passes` calls `count_step`. Its iterator asks `wants_more` before each batch, and calls
+    `close` if the loader runs dry or the script's loop breaks off.
+    """
 
     def __init__(self, passes: Passes, loader: Loader, length: int | None) -> None:
         self.loader = loader
@@ -106,11 +117,13 @@ class Pass:
         self._steps_before.setdefault(id(loop), loop.steps - 1)
 
     def close(self, is_cut: bool) -> None:
-        self.is_open, self.is_cut = False, is_cut
+        self.is_open = False
+        self.is_cut = is_cut
         if is_cut and self.length and self._loop:
             leak = self._rule.leak_in(self._loop, self._steps_before[id(self._loop)])
             # An evaluation step is seen to end only with the next, so one batch has none yet.
-            steps_a_batch = self._steps / max(1, self.batches - (not self.trains))
+            stepped_batches = self.batches if self.trains else self.batches - 1
+            steps_a_batch = self._steps / max(1, stepped_batches)
             if leak:
                 self.projected_bytes = self._rule.figures.project(leak, (self.length - self.batches) * steps_a_batch)
         if self.trains and self._rule.epoch_ended_after is None:
@@ -120,7 +133,9 @@ class Pass:
 
     def _start_training(self) -> None:
         if not self.trains:
-            self.trains, self._steps, self._loop = True, 0, None
+            self.trains = True
+            self._steps = 0
+            self._loop = None
 
     def _has_enough(self) -> bool:
         if not self.trains and not self._evaluated_batches:
@@ -134,7 +149,7 @@ class Pass:
         return not (self._loop and self._rule.must_follow_growth(self._loop, self._steps_before[id(self._loop)]))
 
     def _has_shown_peak(self) -> bool:
-        """It takes one ordinary batch, and then the largest samples by each of their parts that varies."""
+        """Whether it has had one ordinary batch, then the largest samples by each part that varies, and is steady."""
         varying_parts = len(self.loader.scan.rankings) if self.loader.scan else 0
         wanted = max(STEADY_STEPS, 1 + varying_parts)
         if self.trains:

@@ -12,9 +12,9 @@ from oomdoc.watcher.case import LargeSample
 
 @dataclass(frozen=True)
 class ScriptOptions(Options):
-    """`batch` and `size` turn the plan's knobs."""
+    """The options of one trial of a script. `batch` and `size` are set through the plan's knobs."""
 
-    turned: tuple[tuple[Switch, Any], ...] = ()  # further switches, with their values
+    overridden: tuple[tuple[Switch, Any], ...] = ()  # further switches, with their values
     no_grad_at: tuple[Place, ...] = ()
     has_adapters: bool = False  # the script adds its own, as --lora would
     effective_batch: int | None = None  # that the script's own accumulation has to keep

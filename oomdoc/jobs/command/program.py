@@ -38,13 +38,17 @@ def check_script(verb: str, command: Sequence[str]) -> None:
     path = Path(command[0])
     if path.name.startswith("python") and not path.suffix.endswith(("py", "ipynb")):
         raise UsageError(f"Leave out `{command[0]}`: oomdoc {verb} {' '.join(command[1:]) or 'train.py'}")
-    (notebook_cells if is_notebook(path) else read_source)(path)
+    if is_notebook(path):
+        notebook_cells(path)
+    else:
+        read_source(path)
 
 
 def read_program(path: Path) -> list[Statement]:
-    """Raises SyntaxError as Python would."""
+    """Parse a script or a notebook. Raises SyntaxError as Python would."""
     sources = notebook_cells(path) if is_notebook(path) else {str(path): read_source(path)}
-    statements, flags = [], 0
+    statements = []
+    flags = 0  # of the `__future__` imports so far
     for filename, source in sources.items():
         for node in _with_products_folded(ast.parse(source, filename)).body:
             if isinstance(node, ast.ImportFrom) and node.module == "__future__":
@@ -56,7 +60,9 @@ def read_program(path: Path) -> list[Statement]:
 
 def _with_products_folded(module: ast.Module) -> ast.Module:
     """`steps = 5 * 8` becomes 40, as in Python's compiler, and so a constant that a trial can set."""
-    for node in (each for each in ast.walk(module) if isinstance(each, ast.Assign | ast.AnnAssign | ast.keyword)):
+    for node in ast.walk(module):
+        if not isinstance(node, ast.Assign | ast.AnnAssign | ast.keyword):
+            continue
         match node.value:
             case ast.BinOp(left=ast.Constant(value=int(left)), op=ast.Mult(), right=ast.Constant(value=int(right))):
                 node.value = ast.copy_location(ast.Constant(left * right), node.value)
@@ -69,14 +75,15 @@ def notebook_cells(path: Path) -> dict[str, str]:
         if path.stat().st_size > MAX_NOTEBOOK_BYTES:
             raise UsageError(f"{path} is over {format_bytes(MAX_NOTEBOOK_BYTES)}. Clear its outputs and save it again.")
         cells = json.loads(decode(path.read_bytes()))["cells"]
-        code = {number: "".join(each["source"]) for number, each in enumerate(cells, 1) if each["cell_type"] == "code"}
+        code = {number: "".join(cell["source"]) for number, cell in enumerate(cells, 1) if cell["cell_type"] == "code"}
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except (ValueError, LookupError, TypeError, RecursionError):
         raise UsageError(f"{path} is not a Jupyter notebook of format 4. Open it and save it again.") from None
     sources = {}
     for number, text in code.items():
-        name, text = f"{path}:cell {number}", as_python(text.replace("\r\n", "\n"))
+        name = f"{path}:cell {number}"
+        text = as_python(text.replace("\r\n", "\n"))
         linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
         sources[name] = text
     return sources

@@ -1,4 +1,4 @@
-"""One trial of a script: with its settings turned, its fixes applied and its loaders cut short."""
+"""One trial of a script: with its settings overridden, its fixes applied and its loaders cut short."""
 
 import dataclasses
 import json
@@ -34,8 +34,9 @@ _KEPT_BATCH_SHARE = 0.7  # accumulation that does nothing leaves half the effect
 
 
 class ScriptRun:
-    """The `JobRun` of a script. Making it patches the process, which is thrown away after the trial.
+    """Runs a script for one trial: its `JobRun`. Making it patches the process, which is thrown away afterwards.
 
+    `LoadedScript.start` makes it. The trial calls `run`, then `excuse` if there was an error, and then `summary`.
     Without a plan it explores the script, and its summary has the plan for the other trials.
     """
 
@@ -52,26 +53,27 @@ class ScriptRun:
         self._namespace = namespace
         self._switch_names = switch_names
         self._script_plan = plan.script if plan else None
-        self._turned = overrides.turned_in(context.options, self._script_plan)
+        self._overridden = overrides.overridden_in(context.options, self._script_plan)
         self._switches: list[Switch] = []  # those found so far
         self._start_finder: StartFinder | None = None
         self._pid = os.getpid()
         self._points = FixPoints(tracker, plan.model if plan else "")
         self._main_model = MainModel(tracker, self._points, is_planning=not plan)
         self._passes = Passes(context.stop_rule)
-        batches = {switch.value: value for switch, value in self._turned.items() if switch.kind == LOADER}
+        batches = {switch.value: value for switch, value in self._overridden.items() if switch.kind == LOADER}
         self._loaders = Loaders(self._passes, self._script_plan.scans if self._script_plan else None, batches)
         tracker.listeners += [self._points, self._main_model, self._passes]
 
     def run(self) -> None:
         options, plan = self._context.options, self._context.plan
         random.seed(0)  # which a fork has just seeded by chance
-        sys.argv = [options.target, *overrides.arguments_with(options.script_arguments, self._turned)]
-        follow_frameworks(self._turned, self._switches, self._loaders)
-        for fix in self._context.fixes if plan else ():
-            assert plan and isinstance(options, ScriptOptions)
-            self._points.on_optimizer.append(fix.on_optimizer)
-            fix.on_script(self._points, options, plan)
+        sys.argv = [options.target, *overrides.arguments_with(options.script_arguments, self._overridden)]
+        follow_frameworks(self._overridden, self._switches, self._loaders)
+        if plan:
+            for fix in self._context.fixes:
+                assert isinstance(options, ScriptOptions)
+                self._points.on_optimizer.append(fix.on_optimizer)
+                fix.on_script(self._points, options, plan)
         cuda.when_started(self._on_cuda)
         try:
             run_statements(self._statements_to_run(), self._namespace)
@@ -101,6 +103,7 @@ class ScriptRun:
         )
 
     def _on_cuda(self) -> None:
+        """Open the card and start tracking, when the script first uses CUDA."""
         if os.getpid() != self._pid:  # a loader's worker
             return
         settings = cuda.allocator_settings()
@@ -111,7 +114,7 @@ class ScriptRun:
 
     def _statements_to_run(self) -> Iterable[Statement]:
         if self._script_plan:
-            overrides.rewrite_literals(self._statements, self._turned)
+            overrides.rewrite_literals(self._statements, self._overridden)
             return self._statements
         self._switches += overrides.literal_switches(self._statements, self._switch_names)
         overrides.follow_parsers(self._switches, self._switch_names)
@@ -125,6 +128,7 @@ class ScriptRun:
         return self._start_finder.each_statement(is_untouched)
 
     def _lapse(self) -> str | None:
+        """Why this run does not stand for the job that was planned, if it does not."""
         plan, script = self._context.plan, self._script_plan
         if plan and plan.stop_point.trains and not self._context.stop_rule.steps:
             return "The script took no training step."
@@ -138,7 +142,8 @@ class ScriptRun:
     def _new_plan(self, has_finished: bool, ends_in_error: bool) -> Plan:
         assert self._start_finder
         model, tracker = self._main_model, self._context.tracker
-        loader, load = self._loaders.main_loader(), self._points.loads.get(model.traits.model)
+        loader = self._loaders.main_loader()
+        load = self._points.loads.get(model.traits.model)
         script = ScriptPlan(
             switches=tuple(dict.fromkeys([*self._switches, *self._loaders.batch_switches()])),
             scans=self._loaders.scans,

@@ -22,8 +22,8 @@ _SETS_VARIABLES = re.compile(r"environ\[[^]]*\] =|environ\.(setdefault|update|po
 
 
 def import_libraries(statements: Sequence[Statement]) -> None:
-    """Those that the script imports before it could have set a variable that they read."""
-    for node in (each.node for each in statements):
+    """Import the libraries that the script imports before it could have set a variable that they read."""
+    for node in (statement.node for statement in statements):
         if _SETS_VARIABLES.search(ast.unparse(node)):
             return
         if isinstance(node, ast.Import | ast.ImportFrom) and all(map(_is_installed, _packages_of(node))):
@@ -38,7 +38,7 @@ def import_all(names: Sequence[str]) -> None:
 
 
 def _packages_of(node: ast.Import | ast.ImportFrom) -> list[str]:
-    names = [each.name for each in node.names] if isinstance(node, ast.Import) else [node.module or ""]
+    names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module or ""]
     return [name.partition(".")[0] for name in names]
 
 
@@ -54,11 +54,18 @@ def _is_librarys(filename: object) -> bool:
 
 
 class StartFinder:
-    """Follows the first run of a script, to see how much of it later trials can share."""
+    """Follows the first run of a script, to see how much of it later trials can share.
+
+    `ScriptRun` makes one in the first trial, runs the statements that `each_statement` yields, and then asks for the
+    `result`. Sharing stops at the first statement that reads the arguments, sets a switch, starts CUDA, leaves a file
+    open or a thread running, or makes something that a trial has to see.
+    """
 
     def __init__(self, statements: Sequence[Statement], switch_names: re.Pattern[str]) -> None:
-        self._statements, self._switch_names = statements, switch_names
-        self._shared, self._is_shareable = 0, True
+        self._statements = statements
+        self._switch_names = switch_names
+        self._shared = 0  # a count of leading statements
+        self._is_shareable = True
         self._known = set(sys.modules)
         self._libraries: tuple[str, ...] | None = None
         self._resources = _resources()
@@ -66,7 +73,7 @@ class StartFinder:
         sys.argv = _Arguments(sys.argv, self.stop_sharing)
 
     def stop_sharing(self) -> None:
-        """The script has done something that depends on the trial, or that a trial has to see."""
+        """Share no more: the script has done something that depends on the trial, or that a trial has to see."""
         self._is_shareable = False
 
     def each_statement(self, is_untouched: Callable[[], bool]) -> Iterator[Statement]:
@@ -76,19 +83,20 @@ class StartFinder:
             yield statement
             # Forks would share an open file's position, and lose a thread.
             self._is_shareable = self._is_shareable and is_untouched() and _resources() == self._resources
-            self._shared += self._is_shareable
+            if self._is_shareable:
+                self._shared += 1
 
     def result(self) -> SharedStart:
-        sets_variables = any(
-            _SETS_VARIABLES.search(ast.unparse(each.node)) for each in self._statements[self._shared :]
-        )
+        unshared = self._statements[self._shared :]
+        sets_variables = any(_SETS_VARIABLES.search(ast.unparse(statement.node)) for statement in unshared)
         libraries = self._new_libraries() if self._libraries is None else self._libraries
         return SharedStart(self._shared, () if sets_variables else libraries)
 
     def _start_cuda(self, start: Callable[[], None]) -> None:
         self.stop_sharing()
-        if self._libraries is None and (importing := _packages_being_imported()):
-            self._libraries = tuple(each for each in self._new_libraries() if each.partition(".")[0] not in importing)
+        importing = _packages_being_imported() if self._libraries is None else None
+        if importing:  # a library starts CUDA as it is imported, so neither it nor any later one can be shared
+            self._libraries = tuple(name for name in self._new_libraries() if name.partition(".")[0] not in importing)
         start()
 
     def _new_libraries(self) -> tuple[str, ...]:
@@ -97,6 +105,8 @@ class StartFinder:
 
 
 class _Arguments(list[str]):
+    """Stands in for `sys.argv`, and tells `StartFinder` when the script reads it."""
+
     def __init__(self, arguments: Sequence[str], on_read: Callable[[], None]) -> None:
         super().__init__(arguments)
         self._on_read = on_read
@@ -131,5 +141,6 @@ def _packages_being_imported() -> set[str]:
 
 
 def _resources() -> tuple[int, ...]:
+    """The process's counts of threads and open files, where it can fork."""
     process = psutil.Process()
     return (process.num_threads(), process.num_fds()) if hasattr(os, "fork") else ()

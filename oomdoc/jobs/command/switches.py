@@ -22,6 +22,8 @@ SIZE_NAMES = f"{IMAGE_SIDE_NAMES}|{LENGTH_NAMES}"
 
 @dataclass(frozen=True)
 class Switch:
+    """One thing that can be set from outside a script, such as a flag, a constant or a framework's setting."""
+
     kind: str
     spelling: str  # `{batch}`; `--bs` or `data.batch=`; or the name of a variable or keyword
     value: Any  # as the script was given
@@ -59,10 +61,9 @@ def name_of(spelling: str) -> str:
 
 
 def named(switches: Iterable[Switch], pattern: str) -> list[Switch]:
-    """The most public first."""
-    return sorted(
-        (each for each in switches if re.fullmatch(pattern, each.name)), key=lambda each: KINDS.index(each.kind)
-    )
+    """The switches whose names match, the most public first."""
+    matching = [switch for switch in switches if re.fullmatch(pattern, switch.name)]
+    return sorted(matching, key=lambda switch: KINDS.index(switch.kind))
 
 
 def switches_in(arguments: Sequence[str]) -> Iterator[Switch]:
@@ -75,18 +76,20 @@ def switches_in(arguments: Sequence[str]) -> Iterator[Switch]:
 
 
 def with_flag(arguments: Sequence[str], switch: Switch, value: Any) -> list[str]:
-    """In the place where it was last given, if it was."""
-    arguments, words = list(arguments), list(switch.words(value))
+    """Set a flag or fill a placeholder in these arguments. A flag is set where it was last given, if it was."""
+    arguments = list(arguments)
     if switch.kind == PLACEHOLDER:
-        return [each.replace(switch.spelling, str(value)) for each in arguments]
-    spellings = {each.rstrip("=") for each in (switch.spelling, *switch.aliases)}
-    for at in reversed(range(len(arguments))):
-        spelling, is_joined, _ = arguments[at].partition("=")
+        return [argument.replace(switch.spelling, str(value)) for argument in arguments]
+    spellings = {spelling.rstrip("=") for spelling in (switch.spelling, *switch.aliases)}
+    for index in reversed(range(len(arguments))):
+        spelling, is_joined, _ = arguments[index].partition("=")
         if spelling in spellings and switch.takes_value:
-            arguments[at : at + (1 if is_joined else 2)] = (
-                [f"{spelling}={value}"] if is_joined else [spelling, str(value)]
-            )
+            if is_joined:
+                arguments[index] = f"{spelling}={value}"
+            else:
+                arguments[index : index + 2] = [spelling, str(value)]
             return arguments
+    words = list(switch.words(value))
     return words + arguments if switch.goes_first else arguments + words
 
 
@@ -109,7 +112,7 @@ def _named_values(node: ast.AST) -> Iterator[tuple[str, ast.expr | None]]:
         case ast.Dict(keys=keys, values=values):
             yield from zip(map(_target_name, keys), values, strict=True)
         case ast.arguments(args=parameters, defaults=defaults):
-            yield from zip((each.arg for each in reversed(parameters)), reversed(defaults), strict=False)
+            yield from zip((parameter.arg for parameter in reversed(parameters)), reversed(defaults), strict=False)
 
 
 def _target_name(target: ast.expr | None) -> str:
