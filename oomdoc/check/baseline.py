@@ -18,6 +18,8 @@ _RECORD_ONE = "Record one with `oomdoc fit --gpu NAME --json FILE SCRIPT`, or wi
 
 @dataclass(frozen=True)
 class Baseline:
+    """A saved record that `check` can repeat, and the folders in which its code was found."""
+
     record: Record
     options: Options
     folder: Path  # that holds the file
@@ -27,9 +29,11 @@ class Baseline:
 
 
 def load_baseline(path: Path) -> Baseline:
+    """Read a baseline file and find the code that it measured. Raises `UsageError` if either is unusable."""
     record = record_json.load(path)
     options = _options_of(record)
-    folder, here = path.resolve().parent, Path.cwd()
+    folder = path.resolve().parent
+    here = Path.cwd()
     # `--json - > FILE` cannot know where its output lands, so its paths start from where the probe ran.
     nearby = tuple(dict.fromkeys([*_folders_up_to_repository(folder), here]))
     if record.command == "fit":
@@ -37,13 +41,14 @@ def load_baseline(path: Path) -> Baseline:
     where, name = split_target(options.target)
     if where in LIBRARIES:
         configs = {"hf": ["config.json"], "diffusers": ["config.json", "model_index.json"]}.get(where, [])
-        homes = [each for each in nearby if any(os.path.isfile(each / name / config) for config in configs)]
+        homes = [candidate for candidate in nearby if _holds_any(candidate / name, configs)]
         return Baseline(record, options, folder, folder, tuple(homes[:1] or [here]))
     for root in nearby:
-        if file := next((root / each for each in (options.target, where) if os.path.isfile(root / each)), None):
+        files = (root / options.target, root / where)
+        if file := next(filter(os.path.isfile, files), None):
             home = file.resolve().parent
             above = _folders_up_to_repository(home)
-            shared = [each for each in above if each in nearby]
+            shared = [parent for parent in above if parent in nearby]
             working_folders = tuple(dict.fromkeys([here, *shared[:1], root, *filter(_is_repository, above), home]))
             note = f"There is no {where} beside the baseline, so {relative_path(file, here)} was measured."
             return Baseline(record, options, folder, root, working_folders, (note,) if root != folder else ())
@@ -52,18 +57,19 @@ def load_baseline(path: Path) -> Baseline:
             f"Its model, {where}, is not there: the path starts from the baseline's folder. "
             "If either has moved, record the baseline again with `oomdoc probe MODEL --json FILE`."
         )
-    homes = [each for each in nearby if _holds_module(each, where)]
+    homes = [candidate for candidate in nearby if _holds_module(candidate, where)]
     return Baseline(record, options, folder, folder, tuple(homes[:1] or [here]))
 
 
 def _script_baseline(record: Record, options: Options, folder: Path, nearby: tuple[Path, ...]) -> Baseline:
-    """A script's arguments may be relative paths, so it runs in the folder that it ran in."""
+    """Find a script, and the folder that it ran in. It must run there again, as its arguments may be relative paths."""
     assert record.workload
-    script, home = options.target, record.workload.folder or os.curdir
+    script = options.target
+    home = record.workload.folder or os.curdir
     if options.module:  # unless it is installed
-        roots = [each for each in nearby if _holds_module(each / home, script)] or [folder]
+        roots = [candidate for candidate in nearby if _holds_module(candidate / home, script)] or [folder]
     else:
-        roots = [each for each in nearby if os.path.isfile(each / script)]
+        roots = [candidate for candidate in nearby if os.path.isfile(candidate / script)]
     if not roots or not os.path.isdir(roots[0] / home):
         missing = f"The folder that it ran in, {home}," if roots else f"Its script, {script},"
         raise UsageError(
@@ -76,6 +82,7 @@ def _script_baseline(record: Record, options: Options, folder: Path, nearby: tup
 
 
 def _options_of(record: Record) -> Options:
+    """Check that a record can serve as a baseline, and return its options."""
     if record.command not in ("probe", "fit"):
         raise UsageError(f"It was made by `oomdoc {record.command}`, which check cannot repeat. {_RECORD_ONE}")
     required = {
@@ -102,11 +109,19 @@ def _is_repository(folder: Path) -> bool:
 
 
 def _folders_up_to_repository(folder: Path) -> list[Path]:
-    folders = [folder, *folder.parents]
-    last = next((index for index, each in enumerate(folders) if _is_repository(each)), len(folders))
-    return folders[: last + 1]
+    """List a folder and its parents, up to the repository's root or else the file system's."""
+    folders = []
+    for candidate in (folder, *folder.parents):
+        folders.append(candidate)
+        if _is_repository(candidate):
+            break
+    return folders
 
 
 def _holds_module(folder: Path, module: str) -> bool:
     path = folder.joinpath(*module.split("."))
-    return os.path.isfile(f"{path}.py") or any(os.path.isfile(path / each) for each in ("__init__.py", "__main__.py"))
+    return os.path.isfile(f"{path}.py") or _holds_any(path, ["__init__.py", "__main__.py"])
+
+
+def _holds_any(folder: Path, file_names: list[str]) -> bool:
+    return any(os.path.isfile(folder / name) for name in file_names)

@@ -17,7 +17,7 @@ from oomdoc.trials.runner import Listener
 
 @dataclass(frozen=True)
 class Checked:
-    """The comparison's paths are relative to the working folder."""
+    """A baseline that was measured again and compared. The comparison's paths are relative to the working folder."""
 
     path: Path
     comparison: Comparison
@@ -32,6 +32,8 @@ class Checked:
 
 @dataclass(frozen=True)
 class Unchecked:
+    """A baseline that could not be checked, and the error that prevented it."""
+
     path: Path
     message: str
     exit_code: int
@@ -41,6 +43,7 @@ Result = Checked | Unchecked
 
 
 def check_baseline(path: Path, limits: Limits, update: bool = False, listener: Listener | None = None) -> Result:
+    """Measure a baseline again, and with `update` rewrite it. An error is returned, so that other files go on."""
     try:
         return _check(path, limits, update, listener or Listener())
     except OomdocError as error:

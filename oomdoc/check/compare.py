@@ -1,4 +1,4 @@
-"""A baseline against a new record. Pure: it measures and prints nothing."""
+"""Compare a baseline with a new record. Nothing here measures or prints."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from oomdoc.system.units import format_bytes, format_shape
 
 @dataclass(frozen=True)
 class Comparison:
+    """How a job's peak of tensors changed from the baseline (`before`) to today (`after`), and what is to blame."""
+
     before: Record
     after: Record
     limits: Limits
@@ -34,8 +36,10 @@ class Comparison:
 
 def compare(before: Record, after: Record, limits: Limits) -> Comparison:
     assert before.peak and after.peak
-    before_bytes, after_bytes = before.peak.tensor_bytes or 0, after.peak.tensor_bytes or 0
-    growth_bytes, allowed_bytes = after_bytes - before_bytes, limits.allowed_growth_bytes(before_bytes)
+    before_bytes = before.peak.tensor_bytes or 0
+    after_bytes = after.peak.tensor_bytes or 0
+    growth_bytes = after_bytes - before_bytes
+    allowed_bytes = limits.allowed_growth_bytes(before_bytes)
     # A run that was cut short shows only part of what it needs, so a whole run that takes more proves nothing.
     is_baseline_partial = before.peak.at_failure and not after.peak.at_failure
     has_grown = growth_bytes > allowed_bytes and not is_baseline_partial
@@ -52,19 +56,19 @@ def compare(before: Record, after: Record, limits: Limits) -> Comparison:
     elif is_over_budget:
         blamed = largest(after)
     return Comparison(
-        before,
-        after,
-        limits,
-        before_bytes,
-        after_bytes,
-        has_grown,
-        has_shrunk or bool(after.fits and not before.fits),
-        stopped_fitting,
-        is_over_budget,
-        blamed,
-        tuple(_warnings(before, after)),
-        tuple(_differences(before, after)),
-        new_leaks(before, after, growth_bytes),
+        before=before,
+        after=after,
+        limits=limits,
+        before_bytes=before_bytes,
+        after_bytes=after_bytes,
+        has_grown=has_grown,
+        has_improved=has_shrunk or bool(after.fits and not before.fits),
+        stopped_fitting=stopped_fitting,
+        is_over_budget=is_over_budget,
+        blame=blamed,
+        warnings=tuple(_warnings(before, after)),
+        differences=tuple(_differences(before, after)),
+        new_leaks=new_leaks(before, after, growth_bytes),
     )
 
 
@@ -79,7 +83,8 @@ def _warnings(before: Record, after: Record) -> Iterator[str]:
 
 def _differences(before: Record, after: Record) -> Iterator[str]:
     for name in ("torch", "oomdoc"):
-        then, now = before.versions.get(name, "unknown"), after.versions.get(name, "unknown")
+        then = before.versions.get(name, "unknown")
+        now = after.versions.get(name, "unknown")
         if then != now:
             yield f"The baseline was recorded with {name} {then}, and this is {now}: a possible cause of any change."
     earlier, later = _facts(before), _facts(after)
@@ -89,6 +94,7 @@ def _differences(before: Record, after: Record) -> Iterator[str]:
 
 
 def _facts(record: Record) -> dict[str, str]:
+    """Describe what, besides the code, could change a job's memory. Each key starts a sentence of the report."""
     assert record.workload and record.device and record.peak
     workload, device = record.workload, record.device
     facts = {
@@ -105,6 +111,6 @@ def _facts(record: Record) -> dict[str, str]:
     if workload.size:  # without its search, `fit` does not look for one
         facts["The size"] = format_shape(workload.size)
     if record.command == "fit":
-        facts["The count of other models' parameters"] = f"{sum(each.parameters for each in workload.models):,}"
+        facts["The count of other models' parameters"] = f"{sum(model.parameters for model in workload.models):,}"
         facts["What was tried"] = f"[{', '.join(record.coverage.tried if record.coverage else ())}]"
     return facts

@@ -8,7 +8,7 @@ from oomdoc.system.units import format_shape
 
 
 def disagreement(record: Record) -> str | None:
-    """The first one, as a sentence."""
+    """Describe the first option that differs from what the figures were measured with. None if all agree."""
     assert record.options
     for asked, measured in _differences(record, record.options):
         return f"Its options were edited: they say {asked}, and its figures were measured with {measured}."
@@ -16,6 +16,7 @@ def disagreement(record: Record) -> str | None:
 
 
 def _differences(record: Record, options: Options) -> Iterator[tuple[str, str]]:
+    """Yield each difference as two flags: what the options say, and what was measured."""
     assert record.workload
     job = record.workload
     if options.engine and options.engine != record.engine:
@@ -27,7 +28,7 @@ def _differences(record: Record, options: Options) -> Iterator[tuple[str, str]]:
     if record.measured_with is None:
         return
     flags = measuring_flags(options)
-    added = " ".join(each for each in flags if each not in record.measured_with)
-    dropped = " ".join(each for each in record.measured_with if each not in flags)
+    added = " ".join(flag for flag in flags if flag not in record.measured_with)
+    dropped = " ".join(flag for flag in record.measured_with if flag not in flags)
     if added or dropped:
         yield added or "the default", dropped or "the default"

@@ -10,10 +10,16 @@ from oomdoc.record.schema import LineUse, ModuleUse
 
 Use = TypeVar("Use", ModuleUse, LineUse)
 
-_SIMILAR_CODE = 0.6  # difflib's ratio
+_SIMILAR_CODE_RATIO = 0.6  # difflib's own default for a close match
 
 
 class Matching(Generic[Use]):
+    """Pairs a baseline's modules or lines with today's, in rounds.
+
+    `match_modules` and `match_lines` each make one, and call `pair_by` with looser and looser keys. A round moves
+    entries from `gone` and `new` into `pairs`, so the next sees only what is left. `sizes` then gives the result.
+    """
+
     def __init__(self, before: Sequence[Use], after: Sequence[Use]) -> None:
         self.pairs: list[tuple[Use, Use]] = []
         self.gone: list[Use] = list(before)
@@ -27,25 +33,27 @@ class Matching(Generic[Use]):
         pairs = []
         for old in self.gone:
             if candidates := waiting[key(old)]:
-                distances = [abs(each.bytes - old.bytes) for each in candidates]
+                distances = [abs(candidate.bytes - old.bytes) for candidate in candidates]
                 pairs.append((old, candidates.pop(distances.index(min(distances)))))
         self.accept(pairs)
 
     def accept(self, pairs: list[tuple[Use, Use]]) -> None:
         self.pairs += pairs
-        olds, news = {id(old) for old, _ in pairs}, {id(new) for _, new in pairs}
-        self.gone = [use for use in self.gone if id(use) not in olds]
-        self.new = [use for use in self.new if id(use) not in news]
+        old_ids = {id(old) for old, _ in pairs}
+        new_ids = {id(new) for _, new in pairs}
+        self.gone = [use for use in self.gone if id(use) not in old_ids]
+        self.new = [use for use in self.new if id(use) not in new_ids]
 
     def leftover_growth_bytes(self) -> int:
         return sum(use.bytes for use in self.new) - sum(use.bytes for use in self.gone)
 
     def sizes(self) -> list[tuple[int, Use]]:
-        """Each of today's entries, after the bytes that it had in the baseline."""
+        """List today's entries as (bytes in the baseline, entry). One that is new had 0."""
         return [(old.bytes, new) for old, new in self.pairs] + [(0, new) for new in self.new]
 
 
 def without_indexes(name: str) -> str:
+    """Turn `blocks.3.mlp.0` into `blocks.*.mlp.*`."""
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
@@ -67,7 +75,7 @@ def match_modules(before: Sequence[ModuleUse], after: Sequence[ModuleUse]) -> li
 
 
 def match_lines(before: Sequence[LineUse], after: Sequence[LineUse], noise_bytes: int) -> list[tuple[int, LineUse]]:
-    """Lines are known by their code; by their number only where there is no source."""
+    """Pair lines by their code, and by their number only where there is no source."""
 
     def code(use: LineUse) -> str:
         return re.sub(r"\s+#.*|\s", "", use.code) if use.code else f"{use.file}:{use.line}"
@@ -85,7 +93,7 @@ def match_lines(before: Sequence[LineUse], after: Sequence[LineUse], noise_bytes
         for new in matching.new
     ]
     for ratio, old, new in sorted(likeness, key=lambda entry: -entry[0]):
-        if ratio >= _SIMILAR_CODE and old in matching.gone and new in matching.new:
+        if ratio >= _SIMILAR_CODE_RATIO and old in matching.gone and new in matching.new:
             matching.accept([(old, new)])
     matching.gone = [use for use in matching.gone if use.bytes > noise_bytes]  # too small to explain a new line
     matching.pair_by(lambda use: (use.file, use.function))

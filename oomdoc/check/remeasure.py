@@ -22,7 +22,7 @@ _SIMULATE = "record it with `--gpu NAME`, which can be checked without a GPU"
 
 
 def measure_again(baseline: Baseline, listener: Listener) -> Record:
-    """One measurement, with all that the first probe chose for itself held as it was then."""
+    """Measure the job once, keeping the choices that the baseline's run made for itself."""
     options = pinned_options(baseline.record)
     _require_engine(baseline.record)
     record = _measure(baseline, options, listener, baseline.record.coverage)
@@ -31,7 +31,7 @@ def measure_again(baseline: Baseline, listener: Listener) -> Record:
 
 
 def repeat_command(baseline: Baseline, listener: Listener) -> Record:
-    """What the original command would write today, had it the baseline's engine."""
+    """Run the whole original command again, on the baseline's engine, for `--update`."""
     asked = baseline.record.options
     assert asked
     engine = asked.engine or baseline.record.engine
@@ -45,6 +45,7 @@ def repeat_command(baseline: Baseline, listener: Listener) -> Record:
 
 
 def pinned_options(record: Record) -> Options:
+    """Give the options that repeat a record's measurement: the same engine, card and input, and no search or fixes."""
     assert record.options and record.workload and record.device
     asked, workload = record.options, record.workload
     is_from_catalogue = not record.is_on_real_card and (asked.gpu or not asked.memory_bytes)
@@ -62,9 +63,10 @@ def pinned_options(record: Record) -> Options:
 
 
 def require_same_card(before: Record, after: Record) -> None:
-    """Kernels, and so their tensors, differ between cards."""
+    """Refuse to check a real card's baseline on another card: kernels, and so their tensors, differ between cards."""
     assert before.device and after.device
-    then, now = ((each.name or "").removeprefix("capped ") for each in (before.device, after.device))
+    then = (before.device.name or "").removeprefix("capped ")
+    now = (after.device.name or "").removeprefix("capped ")
     if before.is_on_real_card and then != now:
         raise MeasureError(
             f"It was measured on a real {then}, and the GPU here is a {now}. "
@@ -84,8 +86,12 @@ def _require_engine(record: Record) -> None:
 
 
 def _measure(baseline: Baseline, options: Options, listener: Listener, earlier: Coverage | None = None) -> Record:
-    """A probe's baseline does not say where it ran, which matters to a model that opens files by relative paths."""
-    here, errors = Path.cwd(), []
+    """Run the command in each of the baseline's working folders in turn, until no file is missing.
+
+    A probe's baseline does not say where it ran, which matters to a model that opens files by relative paths.
+    """
+    here = Path.cwd()
+    errors = []
     for folder in baseline.working_folders:
         moved = rebased(Record(options=options), baseline.root, folder).options
         assert moved

@@ -33,22 +33,28 @@ def is_about_gpu_memory(message: Message) -> bool:
 
 
 def ending_of(tail: Sequence[Line], failure: Message) -> Ending:
-    """`tail` is the end of the log, and `failure` its last out-of-memory error, which may lie before that."""
+    """Work out whether the job went on after running out, and if so what it died of.
+
+    `tail` is the end of the log, and `failure` its last out-of-memory error, which may lie before that.
+    """
     later = find_messages([line for line in tail if line.number >= failure.line_number])
     failure = next(filter(is_about_gpu_memory, reversed(later)), failure)
     lines = [line for line in tail if line.number >= failure.line_number and line.rank in (None, failure.rank)]
-    progress = [
-        line.number
-        for line in lines
-        if line.number > failure.line_number and _PROGRESS.search(line.text) and not _NO_PROGRESS.match(line.text)
-    ]
-    errors = [each for each in later if each.line_number > failure.line_number and each.format.weight != MENTION]
-    causes = [each for each in errors if not _CONSEQUENCE.search(each.text)]
+    progress_lines = [line for line in lines if line.number > failure.line_number and _shows_progress(line)]
+    errors = [error for error in later if error.line_number > failure.line_number and error.format.weight != MENTION]
+    causes = [error for error in errors if not _CONSEQUENCE.search(error.text)]
     for cause in causes:
-        progress_before = sum(number < cause.line_number for number in progress)
+        progress_before = len([line for line in progress_lines if line.number < cause.line_number])
+        progress_after = len(progress_lines) - progress_before
         between = [line.text for line in lines if line.number < cause.line_number]
-        says_so = any(map(_RECOVERY.search, between)) and (progress_before or not any(map(_CHAINED.match, between)))
-        is_final = len(progress) - progress_before < _LEAST_PROGRESS_LINES
-        if is_final and (progress_before >= _LEAST_PROGRESS_LINES or says_so):
+        mentions_recovery = any(map(_RECOVERY.search, between))
+        is_raised_by_handler = not progress_before and any(map(_CHAINED.match, between))
+        went_on = progress_before >= _LEAST_PROGRESS_LINES or (mentions_recovery and not is_raised_by_handler)
+        if went_on and progress_after < _LEAST_PROGRESS_LINES:
             return Ending(has_recovered=True, cause=cause)
-    return Ending(has_recovered=len(progress) > _LEAST_PROGRESS_LINES and len(errors) == len(causes))
+    has_no_consequences = len(errors) == len(causes)
+    return Ending(has_recovered=len(progress_lines) > _LEAST_PROGRESS_LINES and has_no_consequences)
+
+
+def _shows_progress(line: Line) -> bool:
+    return bool(_PROGRESS.search(line.text)) and not _NO_PROGRESS.match(line.text)

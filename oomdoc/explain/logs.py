@@ -14,11 +14,14 @@ from oomdoc.messages.log_lines import Line, clean_lines
 from oomdoc.messages.reading import Message, find_messages, most_telling
 from oomdoc.system.units import KIB
 
+# The sizes and counts here are judgements, which trade the time that a long log takes against what is missed.
 CHUNK_BYTES = 128 * KIB
-_TRACEBACK_BYTES = 64 * KIB
-_MESSAGE_BYTES = 8 * KIB
+_TRACEBACK_BYTES = 64 * KIB  # read before a chunk, for the traceback of a message in it
+_MESSAGE_BYTES = 8 * KIB  # read after a chunk, for the rest of a message that starts in it
 # A close reading is slow, so in a log that is full of failures only the first and the last get one.
-_FIRST_CHUNKS, _LAST_CHUNKS, _MAX_MESSAGES = 64, 4, 5000
+_FIRST_CHUNKS = 64
+_LAST_CHUNKS = 4
+_MAX_MESSAGES = 5000  # once it has this many, only the last chunks are still read
 _CUES = tuple(cue.encode() for cue in CUES)
 _LOWER_CASE = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _NOISE = string.whitespace.encode() + b'*`"|'
@@ -33,12 +36,15 @@ class Log:
 
 @dataclass(frozen=True)
 class _Window:
+    """One chunk of a log, with some of the text on either side."""
+
     before: bytes
     chunk: bytes
     after: bytes
-    line_number: int
+    line_number: int  # of the chunk's first line
 
     def has_cue(self) -> bool:
+        """Whether it may hold a message. This is much faster than looking for one."""
         squeezed = (self.chunk + self.after).translate(_LOWER_CASE, _NOISE)
         return any(cue in squeezed for cue in _CUES)
 
@@ -47,11 +53,14 @@ class _Window:
         return list(clean_lines(text, self.line_number - self.before.count(b"\n")))
 
     def messages(self) -> list[Message]:
-        before, chunk, after = (
-            list(clean_lines(part.decode(errors="replace"), self.line_number))
-            for part in (self.before, self.chunk, self.after)
-        )
+        """Find the messages that start in the chunk itself."""
+        before = self._cleaned(self.before)
+        chunk = self._cleaned(self.chunk)
+        after = self._cleaned(self.after)
         return find_messages([*before, *chunk, *after], range(len(before), len(before) + len(chunk)))
+
+    def _cleaned(self, part: bytes) -> list[Line]:
+        return list(clean_lines(part.decode(errors="replace"), self.line_number))
 
 
 def read_log(stream: IO[bytes], encoding: str = "utf-8") -> Log:
@@ -68,12 +77,13 @@ def read_log(stream: IO[bytes], encoding: str = "utf-8") -> Log:
         else:
             put_off.append(window)
             put_off_count += 1
-    for each in put_off:
-        messages += each.messages()
-    complete, failures = put_off_count <= _LAST_CHUNKS, list(filter(is_about_gpu_memory, messages))
+    for late_window in put_off:
+        messages += late_window.messages()
+    complete = put_off_count <= _LAST_CHUNKS
+    failures = list(filter(is_about_gpu_memory, messages))
     ending = ending_of(window.lines(), failures[-1]) if window and failures else Ending()
     if ending.cause:
-        messages = [each for each in messages if each.line_number <= failures[-1].line_number]
+        messages = [message for message in messages if message.line_number <= failures[-1].line_number]
     return Log(most_telling(messages), complete, ending)
 
 
@@ -96,11 +106,13 @@ def _dicts(items: Any) -> list[dict[str, Any]]:
 
 
 def _joined(text: Any, separator: str = "") -> str:
-    return separator.join(part for part in (text if isinstance(text, list) else [text]) if isinstance(part, str))
+    """Join a notebook's text, which may be one string or a list of them."""
+    parts = text if isinstance(text, list) else [text]
+    return separator.join(part for part in parts if isinstance(part, str))
 
 
 def _chunks(stream: IO[bytes], encoding: str) -> Iterator[bytes]:
-    """The log as UTF-8, cut between lines wherever a chunk has more than one."""
+    """Yield the log as UTF-8, cut between lines wherever a chunk has more than one."""
     blocks: Iterable[bytes] = iter(lambda: stream.read(CHUNK_BYTES), b"")
     if encoding != "utf-8":
         blocks = (text.encode() for text in codecs.iterdecode(blocks, encoding, "replace"))
@@ -116,7 +128,8 @@ def _chunks(stream: IO[bytes], encoding: str) -> Iterator[bytes]:
 
 
 def _windows(chunks: Iterator[bytes]) -> Iterator[_Window]:
-    before, line_number = b"", 1
+    before = b""
+    line_number = 1
     for chunk, following in itertools.pairwise(itertools.chain(chunks, [b""])):
         yield _Window(before, chunk, following[:_MESSAGE_BYTES], line_number)
         before = (before + chunk)[-_TRACEBACK_BYTES:]

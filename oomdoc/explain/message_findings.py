@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from oomdoc.explain.card import USUAL_CONTEXT_BYTES, Card, card_of
+from oomdoc.explain.card import ROUNDED_DOWN_SHARE, USUAL_CONTEXT_BYTES, Card, card_of
 from oomdoc.explain.logs import Log
 from oomdoc.explain.situations import situation_of
 from oomdoc.explain.stages import stage_of
@@ -17,9 +18,27 @@ from oomdoc.system.frames import Frame, telling_frame
 from oomdoc.system.units import GIB, MIB, TIB, format_bytes
 from oomdoc.trace.fragments import FRAGMENTED_SHARE, SEGMENT_ROUNDING_BYTES
 
-_CULPRIT_SHARE = 0.15  # of the card; with less, the job was close to failing anyway
+# Shares of the card. All are judgements; docs/explain.md gives the rules that they make.
+_CULPRIT_SHARE = 0.15  # held by others or outside PyTorch. With less, the job was close to failing anyway
+_SMALL_JOB_SHARE = 0.5  # a job whose tensors and request come to less did not fill the card by itself
+_SMALL_JOB_LENIENCY = 0.5  # times the usual share, is then enough to blame another holder
+_LARGE_REQUEST_SHARE = 0.2  # a request this large is worth shrinking for its own sake
+_USEFUL_CACHE_SHARE = 0.02  # with less cached, allocator settings cannot help
+_NOTABLE_POOL_SHARE = 0.05  # in private pools, from which a note mentions them
+# The allocator asks for whole segments and CUDA keeps a little back, so a card with this little to spare is full.
+_UNUSABLE_BYTES = 64 * MIB
+_UNUSABLE_SHARE = 0.01
+_UNUSABLE_SHARE_IF_FREE_UNKNOWN = 0.15  # the room then includes CUDA's context and other processes
+
 _LARGER_THAN_ANY_CARD_BYTES = TIB
+_ABSURD_REQUEST_BYTES = 1024 * TIB  # too large for the exact figure to be of interest
+_HUGE_HOST_REQUEST_BYTES = 64 * GIB  # one tensor this large in RAM suggests a wrong shape; a judgement
+
+# Bounds on the size of the record and the report.
 _MAX_OTHERS = 1024
+_MAX_QUOTED_CHARACTERS = 200
+_MAX_LISTED_PROCESSES = 3
+
 _LOOK = "Run nvidia-smi to see what else uses the card."
 _ONE_TENSOR_CURE = (
     "Print the shapes at the failing line: look for an unintended broadcast, or attention over a long input. "
@@ -27,8 +46,16 @@ _ONE_TENSOR_CURE = (
 )
 
 
+class _Suspect(NamedTuple):
+    """Something other than the job's tensors that held part of the card."""
+
+    held_bytes: int
+    least_share: float  # of the card, that it must hold to be blamed
+    finding: Finding
+
+
 def explain_log(log: Log) -> Record:
-    """The first failure leads. Each further rank, device or cause is in `others`."""
+    """Explain a log's first failure. Each further rank, device or cause is in `others`."""
     distinct: dict[tuple[object, ...], Record] = {}
     for message in log.messages:
         record = explain_message(message)
@@ -51,16 +78,19 @@ def explain_log(log: Log) -> Record:
 
 
 def _after_recovery(earlier: Record, cause: Message, earlier_line: int) -> Record:
-    """What the job died of leads, and the failure that it survived becomes a caution."""
+    """Lead with what the job died of, and make a caution of the failure that it survived."""
     last = explain_message(cause)
-    finding, is_plain = last.findings[0], cause.format.weight == ANY_EXCEPTION
-    death = replace(
-        finding,
-        message="The job recovered from running out of GPU memory, and later died of something else"
-        + (f": {cause.text[:200]}" if is_plain else f". {finding.message}"),
-        evidence=None if is_plain else finding.evidence,
-        cure="Fix that error first. More GPU memory would not have saved this run." if is_plain else finding.cure,
-    )
+    finding = last.findings[0]
+    lead = "The job recovered from running out of GPU memory, and later died of something else"
+    if cause.format.weight == ANY_EXCEPTION:
+        death = replace(
+            finding,
+            message=f"{lead}: {cause.text[:_MAX_QUOTED_CHARACTERS]}",
+            evidence=None,
+            cure="Fix that error first. More GPU memory would not have saved this run.",
+        )
+    else:
+        death = replace(finding, message=f"{lead}. {finding.message}")
     survived = replace(earlier.findings[0], caution=True)
     survived = replace(survived, message=f"Earlier, at line {earlier_line:,} of the input: {survived.message}")
     return replace(
@@ -69,11 +99,15 @@ def _after_recovery(earlier: Record, cause: Message, earlier_line: int) -> Recor
 
 
 def explain_message(message: Message) -> Record:
-    failure, frame, program = message.failure, telling_frame(message.stack), message.format.program
-    card, use_less = card_of(message), ways_to_use_less(program, message.stack)
-    first, *rest = _by_wording(message, use_less) or (
-        _by_figures(card, use_less, message) if card else [_without_card(message, use_less)]
-    )
+    """Explain one message: by its wording where that decides, and otherwise by its figures."""
+    failure = message.failure
+    program = message.format.program
+    card = card_of(message)
+    use_less = ways_to_use_less(program, message.stack)
+    findings = _by_wording(message, use_less)
+    if not findings:
+        findings = _by_figures(card, use_less, message) if card else [_without_card(message, use_less)]
+    first, *rest = findings
     situation = situation_of(message.stack)
     if first.cure == _ONE_TENSOR_CURE and first.kind != "host_memory" and situation and situation.names_operation:
         first = replace(first, cure=f"{situation.advice} Check the shapes at the failing line too.")
@@ -83,6 +117,9 @@ def explain_message(message: Message) -> Record:
         None if message.rank is None else f"rank {message.rank}",
         None if message.device_index is None else f"GPU {message.device_index}",
     ]
+    lines: tuple[LineUse, ...] = ()
+    if frame := telling_frame(message.stack):
+        lines = (LineUse(frame["filename"], frame["line"], failure.requested_bytes or 0, frame["code"] or None),)
     return Record(
         command="explain",
         source=" · ".join(filter(None, described)),
@@ -90,14 +127,12 @@ def explain_message(message: Message) -> Record:
         device=Device(
             total_bytes=failure.total_bytes,
             index=message.device_index,
-            other_processes_bytes=(card and card.process_bytes is not None and card.outside_bytes) or 0,
+            other_processes_bytes=card.outside_bytes if card and card.process_bytes is not None else 0,
             other_processes=card.other_processes if card else (),
         ),
         fits=None if first.kind == "not_memory" or message.format.weight in (MENTION, ANY_EXCEPTION) else False,
         categories=card.holders() if card else (),
-        lines=(LineUse(frame["filename"], frame["line"], failure.requested_bytes or 0, frame["code"] or None),)
-        if frame
-        else (),
+        lines=lines,
         findings=(replace(first, file=failure.file, line=failure.line), *rest),
         failure=failure,
         notes=_notes(card, message) if card else (),
@@ -105,9 +140,14 @@ def explain_message(message: Message) -> Record:
 
 
 def ways_to_use_less(program: str, stack: Sequence[Frame]) -> str:
-    """A library's error is PyTorch's too, if it came through PyTorch."""
+    """Give the advice that the stack suggests, or else the program's general advice.
+
+    A library with no advice of its own is treated as PyTorch, since its error may have come through PyTorch.
+    """
     is_pytorch = program.startswith("PyTorch")
-    if (is_pytorch or program not in WAYS_TO_USE_LESS) and (situation := situation_of(stack)):
+    goes_by_stack = is_pytorch or program not in WAYS_TO_USE_LESS
+    situation = situation_of(stack) if goes_by_stack else None
+    if situation:
         return situation.advice
     return WAYS_TO_USE_LESS.get("PyTorch" if is_pytorch else program, SMALLER)
 
@@ -117,31 +157,37 @@ def _requested_bytes(record: Record) -> int | None:
 
 
 def _by_wording(message: Message, use_less: str) -> list[Finding]:
-    if not (key := message.format.reason):
+    """Give the finding that the wording alone shows. Empty where the figures decide."""
+    key = message.format.reason
+    if not key:
         return []
     reason = REASONS["pinned" if key == "cuda_call" and stage_of(message.stack) == "pinning" else key]
     requested_bytes = message.figures.get("requested")
     cure = reason.cure or use_less
     if reason.kind in ("library_workspace", "unknown") and not reason.cure:
         cure = f"{_LOOK} {cure}"
-    if key == "host" and (requested_bytes or 0) >= 64 * GIB:
+    if key == "host" and (requested_bytes or 0) >= _HUGE_HOST_REQUEST_BYTES:
         cure = _ONE_TENSOR_CURE
     evidence = f"The request was for {format_bytes(requested_bytes)}." if requested_bytes else None
     if requested_bytes and {"free", "total"} <= message.figures.keys():
-        free, total = (format_bytes(message.figures[name]) for name in ("free", "total"))
+        free = format_bytes(message.figures["free"])
+        total = format_bytes(message.figures["total"])
         evidence = f"It asked for {format_bytes(requested_bytes)}, and {free} of {total} was free."
     if message.format.weight == ANY_EXCEPTION:
-        evidence = message.text[:200]
+        evidence = message.text[:_MAX_QUOTED_CHARACTERS]
     return [Finding(reason.kind, reason.meaning, evidence=evidence, cure=cure, bytes=requested_bytes)]
 
 
 def _without_card(message: Message, use_less: str) -> Finding:
-    """For a message that does not give both the card's size and the job's part of it."""
+    """Explain a message that does not give both the card's size and the job's part of it."""
     figure = message.figures.get
-    requested_bytes, total_bytes, free_bytes = figure("requested", 0), figure("total"), figure("free")
+    requested_bytes = figure("requested", 0)
+    total_bytes = figure("total")
+    free_bytes = figure("free")
     if requested_bytes > (total_bytes or _LARGER_THAN_ANY_CARD_BYTES):
         return _exceeds_card(requested_bytes, total_bytes)
-    if limit_bytes := figure("allowed") if message.format.program == "CuPy" else None:
+    limit_bytes = figure("allowed")
+    if limit_bytes and message.format.program == "CuPy":
         return Finding(
             "capped",
             f"A request for {format_bytes(requested_bytes)} failed in a pool limited to {format_bytes(limit_bytes)}.",
@@ -161,7 +207,7 @@ def _without_card(message: Message, use_less: str) -> Finding:
 
 def _exceeds_card(requested_bytes: int, total_bytes: int | None) -> Finding:
     card = f"the whole card ({format_bytes(total_bytes)})" if total_bytes else "any GPU has"
-    size = format_bytes(requested_bytes) if requested_bytes < 1024 * TIB else "over 1,000 TiB"
+    size = format_bytes(requested_bytes) if requested_bytes < _ABSURD_REQUEST_BYTES else "over 1,000 TiB"
     return Finding(
         "request_exceeds_card",
         f"One request was for {size}, more than {card}. Freeing memory cannot help.",
@@ -171,50 +217,70 @@ def _exceeds_card(requested_bytes: int, total_bytes: int | None) -> Finding:
 
 
 def _by_figures(card: Card, use_less: str, message: Message) -> list[Finding]:
-    """The cause first; after it, as cautions, whatever else held enough to matter."""
-    total_bytes, requested_bytes, free_bytes = card.total_bytes, card.requested_bytes, card.free_bytes
+    """Find the cause from who held the card. After it come, as cautions, other holders large enough to matter."""
+    total_bytes = card.total_bytes
+    requested_bytes = card.requested_bytes
     if requested_bytes > total_bytes:
         return [_exceeds_card(requested_bytes, total_bytes)]
-    room_bytes = total_bytes - card.reserved_bytes if free_bytes is None else free_bytes
-    allowed_bytes = card.allowed_bytes or total_bytes
-    at_limit = card.reserved_bytes + requested_bytes + SEGMENT_ROUNDING_BYTES > 0.99 * allowed_bytes
-    if allowed_bytes < 0.99 * total_bytes and at_limit and room_bytes >= requested_bytes:
+
+    if card.free_bytes is None:
+        room_bytes = total_bytes - card.reserved_bytes
+        unusable_bytes = _UNUSABLE_SHARE_IF_FREE_UNKNOWN * total_bytes
+    else:
+        room_bytes = card.free_bytes
+        unusable_bytes = max(_UNUSABLE_BYTES, _UNUSABLE_SHARE * total_bytes)
+    if _has_reached_cap(card) and room_bytes >= requested_bytes:
         return [_capped(card, use_less)]
-    # The allocator asks for whole segments and CUDA keeps a little back, so a card with crumbs left is full.
-    crumbs_bytes = max(64 * MIB, 0.01 * total_bytes) if free_bytes is not None else 0.15 * total_bytes
-    if room_bytes > requested_bytes + crumbs_bytes:
+    if room_bytes > requested_bytes + unusable_bytes:
         return [_unexplained(card, use_less)]
-    cache_would_do = card.cache_bytes + room_bytes >= requested_bytes
-    suspects = [
-        (card.cache_bytes if cache_would_do else 0, FRAGMENTED_SHARE, _fragmented(card, message)),
-        (
-            card.outside_bytes - (USUAL_CONTEXT_BYTES if card.process_bytes is None else 0),
-            _CULPRIT_SHARE,
-            _shared(card),
-        ),
-        (card.non_torch_bytes - USUAL_CONTEXT_BYTES, _CULPRIT_SHARE, _non_torch(card, message)),
-    ]
+
     # Where the job's own tensors come nowhere near the card's size, a smaller holder must be to blame.
     needed_bytes = card.allocated_bytes + requested_bytes
-    leniency = 0.5 if needed_bytes < 0.5 * total_bytes else 1
-    large = sorted((each for each in suspects if each[0] >= leniency * each[1] * total_bytes), key=lambda s: -s[0])
-    wasted_bytes = sum(finding.bytes or 0 for _, _, finding in large)
-    if large and needed_bytes <= total_bytes and wasted_bytes + room_bytes >= requested_bytes:
-        return [replace(finding, caution=index > 0) for index, (_, _, finding) in enumerate(large)]
-    if needed_bytes < 0.5 * total_bytes:
+    is_small_job = needed_bytes < _SMALL_JOB_SHARE * total_bytes
+    culprits = _large_holders(card, message, room_bytes, leniency=_SMALL_JOB_LENIENCY if is_small_job else 1)
+    wasted_bytes = sum(finding.bytes or 0 for finding in culprits)
+    if culprits and needed_bytes <= total_bytes and wasted_bytes + room_bytes >= requested_bytes:
+        return [replace(finding, caution=index > 0) for index, finding in enumerate(culprits)]
+    if is_small_job:
         return [_unexplained(card, use_less)]
-    cautions = [replace(finding, caution=True) for _, _, finding in large if finding.kind != "fragmentation"]
+    cautions = [replace(finding, caution=True) for finding in culprits if finding.kind != "fragmentation"]
     return [_full(card, use_less), *cautions]
+
+
+def _has_reached_cap(card: Card) -> bool:
+    """Whether the job has a limit below the card's size, which the request would have passed."""
+    allowed_bytes = card.allowed_bytes or card.total_bytes
+    is_capped = allowed_bytes < ROUNDED_DOWN_SHARE * card.total_bytes
+    wanted_bytes = card.reserved_bytes + card.requested_bytes + SEGMENT_ROUNDING_BYTES
+    return is_capped and wanted_bytes > ROUNDED_DOWN_SHARE * allowed_bytes
+
+
+def _large_holders(card: Card, message: Message, room_bytes: int, leniency: float) -> list[Finding]:
+    """Give a finding for each of the cache, other processes and other libraries that held much, the largest first."""
+    would_cache_do = card.cache_bytes + room_bytes >= card.requested_bytes
+    own_context_bytes = USUAL_CONTEXT_BYTES if card.process_bytes is None else 0
+    suspects = [
+        _Suspect(card.cache_bytes if would_cache_do else 0, FRAGMENTED_SHARE, _fragmented(card, message)),
+        _Suspect(card.outside_bytes - own_context_bytes, _CULPRIT_SHARE, _shared(card)),
+        _Suspect(card.non_torch_bytes - USUAL_CONTEXT_BYTES, _CULPRIT_SHARE, _non_torch(card, message)),
+    ]
+    suspects.sort(key=lambda suspect: -suspect.held_bytes)
+    return [
+        suspect.finding
+        for suspect in suspects
+        if suspect.held_bytes >= leniency * suspect.least_share * card.total_bytes
+    ]
 
 
 def _full(card: Card, use_less: str) -> Finding:
     requested = format_bytes(card.requested_bytes)
     evidence = "The request that failed was only the last straw."
-    if card.requested_bytes >= 0.2 * card.total_bytes:
+    if card.requested_bytes >= _LARGE_REQUEST_SHARE * card.total_bytes:
         evidence = f"That one request is {card.requested_bytes / card.total_bytes:.0%} of the card, so start with it."
-    if card.outside_bytes + card.non_torch_bytes >= 0.15 * card.total_bytes:
+    if card.outside_bytes + card.non_torch_bytes >= _CULPRIT_SHARE * card.total_bytes:
         evidence += f" CUDA itself and others held {format_bytes(card.outside_bytes + card.non_torch_bytes)}."
-    if card.cache_bytes + (card.free_bytes or 0) < card.requested_bytes or card.cache_bytes < 0.02 * card.total_bytes:
+    would_cache_do = card.cache_bytes + (card.free_bytes or 0) >= card.requested_bytes
+    if not would_cache_do or card.cache_bytes < _USEFUL_CACHE_SHARE * card.total_bytes:
         evidence += " Too little was cached for empty_cache() or allocator settings to help."
     return Finding(
         "card_full",
@@ -267,17 +333,21 @@ def _fragmented(card: Card, message: Message) -> Finding:
 
 def _shared(card: Card) -> Finding:
     held = f"{format_bytes(card.outside_bytes)} of the card's {format_bytes(card.total_bytes)}"
-    listed = [f"process {each.pid} had {format_bytes(each.bytes or 0)}" for each in card.other_processes[:3]]
-    certain = card.process_bytes is not None or bool(listed)
+    largest = card.other_processes[:_MAX_LISTED_PROCESSES]
+    listed = [f"process {process.pid} had {format_bytes(process.bytes or 0)}" for process in largest]
+    if listed:
+        evidence = f"Of those, {', '.join(listed)}."
+    else:
+        evidence = f"This job's tensors held {format_bytes(card.allocated_bytes)}."
+    if listed or card.process_bytes is not None:
+        summary = f"Other processes held {held}."
+    else:
+        summary = f"{held} was held outside PyTorch, probably by another process."
+        evidence += " Another library in the same process would look the same."
     return Finding(
         "other_process",
-        f"Other processes held {held}."
-        if certain
-        else f"{held} was held outside PyTorch, probably by another process.",
-        evidence=f"Of those, {', '.join(listed)}."
-        if listed
-        else f"This job's tensors held {format_bytes(card.allocated_bytes)}."
-        + ("" if certain else " Another library in the same process would look the same."),
+        summary,
+        evidence=evidence,
         cure="Find them with nvidia-smi. Stop your own (an old notebook, a crashed run), "
         "or choose another card with CUDA_VISIBLE_DEVICES.",
         bytes=card.outside_bytes,
@@ -285,18 +355,23 @@ def _shared(card: Card) -> Finding:
 
 
 def _non_torch(card: Card, message: Message) -> Finding:
-    on_metal = message.format.program == "PyTorch MPS"
+    if message.format.program == "PyTorch MPS":
+        evidence = "Metal keeps a compiled graph and scratch memory for each input shape."
+        cure = "Pad inputs to a few fixed shapes, call torch.mps.empty_cache() between steps, or lower the batch size."
+    else:
+        evidence = (
+            "TensorFlow and JAX take most of a card when they start; NCCL, CuPy and ONNX Runtime take their own too."
+        )
+        cure = (
+            "Keep the other library off the GPU, or set TF_FORCE_GPU_ALLOW_GROWTH=true or "
+            "XLA_PYTHON_CLIENT_PREALLOCATE=false."
+        )
     return Finding(
         "non_torch_memory",
         f"This process held {format_bytes(card.non_torch_bytes)} of the {format_bytes(card.total_bytes)} outside "
         f"PyTorch's tensors and cache.",
-        evidence="Metal keeps a compiled graph and scratch memory for each input shape."
-        if on_metal
-        else "TensorFlow and JAX take most of a card when they start; NCCL, CuPy and ONNX Runtime take their own too.",
-        cure="Pad inputs to a few fixed shapes, call torch.mps.empty_cache() between steps, or lower the batch size."
-        if on_metal
-        else "Keep the other library off the GPU, or set TF_FORCE_GPU_ALLOW_GROWTH=true or "
-        "XLA_PYTHON_CLIENT_PREALLOCATE=false.",
+        evidence=evidence,
+        cure=cure,
         bytes=card.non_torch_bytes,
     )
 
@@ -305,6 +380,7 @@ def _notes(card: Card, message: Message) -> tuple[str, ...]:
     notes = []
     if card.reserved_bytes > card.total_bytes and "non_torch" not in message.figures:
         notes.append("PyTorch held more than the card has: on Windows and WSL the driver lends it RAM, which is slow.")
-    if (pooled_bytes := message.figures.get("private_pools", 0)) >= 0.05 * card.total_bytes:
+    pooled_bytes = message.figures.get("private_pools", 0)
+    if pooled_bytes >= _NOTABLE_POOL_SHARE * card.total_bytes:
         notes.append(f"{format_bytes(pooled_bytes)} was in private pools (CUDA graphs), which nothing else can reuse.")
     return tuple(notes)

@@ -8,6 +8,7 @@ from oomdoc.system.frames import telling_frame
 from oomdoc.trace.ledger import Block, Ledger
 from oomdoc.trace.timeline import fullest_moments, timeline_of
 
+# Both are judgements, which trade a chart's detail against the record's size. With more phases, none is marked.
 _TIMELINE_POINTS = 400
 _MAX_PHASES = 60
 _STEP_STAGES = ("forward", "backward", "optimizer")
@@ -28,6 +29,12 @@ class Origin(NamedTuple):
 
 
 class Origins:
+    """Reads from a block's stack the stage and the line that made it, and remembers the answer for each stack.
+
+    snapshot_findings.py makes one for each device's ledger, and calls `of` for any block. It calls `phases` once, and
+    passes the result to `timeline`. Stacks are remembered by `id`, which is safe as the ledger keeps them alive.
+    """
+
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
         self._by_stack: dict[int, Origin] = {}
@@ -39,14 +46,17 @@ class Origins:
         if not frames:
             in_backward = block.born >= 0 and self._empty_means_backward
             return _IN_BACKWARD if in_backward else _UNTRACED
-        if (origin := self._by_stack.get(id(frames))) is None:
-            stage, frame = stage_of(frames), telling_frame(frames)
+        origin = self._by_stack.get(id(frames))
+        if origin is None:
+            stage = stage_of(frames)
+            frame = telling_frame(frames)
             place = SourceLine(frame["filename"], frame["line"], frame["name"]) if frame else None
-            origin = self._by_stack[id(frames)] = Origin(stage, _CATEGORIES.get(stage or "", "elsewhere"), place)
+            origin = Origin(stage, _CATEGORIES.get(stage or "", "elsewhere"), place)
+            self._by_stack[id(frames)] = origin
         return origin
 
     def phases(self) -> list[PhaseStart]:
-        """Each change between forward, backward and the optimizer's step."""
+        """List each change between forward, backward and the optimizer's step."""
         starts: list[PhaseStart] = []
         for block in self.ledger.allocations:
             stage = self.of(block).stage
@@ -55,7 +65,7 @@ class Origins:
         return starts
 
     def timeline(self, peak_moment: int, phases: list[PhaseStart]) -> Timeline | None:
-        """The whole trace. Position 0 is its start."""
+        """Build the timeline of the whole trace, by category. Position 0 is its start."""
         ledger = self.ledger
         if not ledger.allocations:
             return None

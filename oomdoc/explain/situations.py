@@ -12,9 +12,9 @@ _OPERATION_DEPTH = 3  # frames above the failing one that may still name its ope
 
 @dataclass(frozen=True)
 class Sign:
-    """Matched against `path:function: code` of a frame."""
+    """Something that a stack can show the job doing, and the advice for it."""
 
-    pattern: str
+    pattern: str  # matched against `path:function: code` of a frame
     where: str  # completes "It failed ..."
     cure: str
 
@@ -22,10 +22,10 @@ class Sign:
 @dataclass(frozen=True)
 class Situation:
     advice: str
-    names_operation: bool
+    names_operation: bool  # whether the advice says which operation made the request
 
 
-# Any frame may show one of these. The first that is shown says it all.
+# Any frame may show one of these. The first that is shown decides the advice.
 _TASKS = (
     Sign(
         r"/copy\.py:(deepcopy|_deepcopy_\w+):|:__deepcopy__:|: .*\bdeepcopy\(",
@@ -169,21 +169,33 @@ _EVALUATION_BATCH_CURE = "Gradients seem to be off already: lower its own batch 
 
 
 def situation_of(frames: Sequence[Frame]) -> Situation | None:
-    """Frames run innermost first. None if they show nothing in particular."""
-    places = [f"/{each['filename']}:{each['name']}: {each.get('code', '')}".replace("\\", "/") for each in frames]
+    """Choose the advice for a stack, whose frames run innermost first. None if it shows nothing in particular."""
+    places = [f"/{frame['filename']}:{frame['name']}: {frame.get('code', '')}".replace("\\", "/") for frame in frames]
     stage = stage_of(frames)
-    operation = next(filter(None, (_first(_OPERATIONS, [place]) for place in places[: _OPERATION_DEPTH + 1])), None)
+    operation = _innermost_operation(places)
     if task := _first(_TASKS, places):
         return _situation(task)
     if _first([_GENERATING], places):
         return _situation(_GENERATING, operation)
+    if stage == "backward" and _first([_RETAINING], places):
+        return _situation(_RETAINING)
     if stage in _STAGES:
-        return _situation((stage == "backward" and _first([_RETAINING], places)) or _STAGES[stage])
+        return _situation(_STAGES[stage])
     if _is_evaluating(frames):
         cure = _EVALUATION_BATCH_CURE if any(map(_WITHOUT_GRADIENTS.search, places)) else _NO_GRAD_CURE
         return _situation(Sign("", "in evaluation", cure), operation)
-    sign = operation or (None if stage else _first([_MOVING], places[:1]))
-    return _situation(sign) if sign else None
+    if operation:
+        return _situation(operation)
+    if not stage and _first([_MOVING], places[:1]):
+        return _situation(_MOVING)
+    return None
+
+
+def _innermost_operation(places: Sequence[str]) -> Sign | None:
+    for place in places[: _OPERATION_DEPTH + 1]:
+        if sign := _first(_OPERATIONS, [place]):
+            return sign
+    return None
 
 
 def _situation(sign: Sign, operation: Sign | None = None) -> Situation:
@@ -194,11 +206,18 @@ def _situation(sign: Sign, operation: Sign | None = None) -> Situation:
 
 
 def _first(signs: Sequence[Sign], places: Sequence[str]) -> Sign | None:
-    return next((sign for sign in signs if any(re.search(sign.pattern, place) for place in places)), None)
+    """Find the first of the signs that any of the places shows."""
+    for sign in signs:
+        if any(re.search(sign.pattern, place) for place in places):
+            return sign
+    return None
 
 
 def _is_evaluating(frames: Sequence[Frame]) -> bool:
-    """By the innermost function that is named for training or for evaluating. A script goes by its file's name."""
+    """Whether the innermost function named for training or evaluating is named for evaluating.
+
+    A script's top level goes by its file's name.
+    """
     for frame in frames:
         name = frame["name"]
         if name in ("<module>", "main"):

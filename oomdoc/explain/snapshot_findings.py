@@ -16,41 +16,58 @@ from oomdoc.trace.fragments import SEGMENT_ROUNDING_BYTES, fragments_at
 from oomdoc.trace.ledger import Block, Ledger
 
 _NO_PEAK = Peak(0, 0, 0)
-_MAX_LINES, _MAX_TENSORS = 200, 20
-_WARM_UP_STEPS, _MIN_GROWING_STEPS = 2, 4
+# How many a record keeps. Judgements, which trade detail against its size.
+_MAX_LINES = 200
+_MAX_TENSORS = 20
+_MUCH_UNTRACED_SHARE = 0.3  # of the peak. With more, recording probably began after the model was built; a judgement
+
+# What counts as a leak. All are judgements, which trade a missed slow leak against a false alarm.
+_WARM_UP_STEPS = 2  # left out, since memory rises in any job's first steps
+_MIN_GROWING_STEPS = 4
+_RISING_PARTS = 4  # the steps are cut into this many parts, and each part's lowest level must be above the last's
+_LEAKING_STEPS_SHARE = 0.7  # of the steps, from which a line's tensors must still be alive
+_MIN_GROWTH_BYTES = MIB
+_MIN_GROWTH_SHARE = 0.01  # of the last step's memory
+_SERIOUS_GROWTH_SHARE = 0.1  # of the memory in use. A smaller leak is only a caution
+
 _RECORD_HISTORY = "torch.cuda.memory._record_memory_history()"
 
 
 def explain_snapshot(devices: list[DeviceHistory]) -> Record:
-    """A device that ran out of memory leads; otherwise the fullest does."""
-    records = map(_explain_device, devices)
-    first, *others = sorted(
-        records, key=lambda each: (each.fits is not False, -(each.peak or _NO_PEAK).allocated_bytes)
-    )
+    """Explain every device. One that ran out of memory leads, or else the fullest; the rest are in `others`."""
+    first, *others = sorted(map(_explain_device, devices), key=_failed_then_fullest)
     return replace(first, others=tuple(others))
+
+
+def _failed_then_fullest(record: Record) -> tuple[bool, int]:
+    return record.fits is not False, -(record.peak or _NO_PEAK).allocated_bytes
 
 
 def _explain_device(device: DeviceHistory) -> Record:
     ledger = Ledger(device.segments, device.events)
     origins = Origins(ledger)
-    peak_moment, phases = ledger.peak(), origins.phases()
+    peak_moment = ledger.peak()
+    phases = origins.phases()
     failures = [moment for moment in ledger.failures() if not _was_optional_workspace(ledger, moment)]
     moment = failures[-1] if failures else peak_moment
     allocated_bytes = ledger.allocated_at(peak_moment)
     reserved_bytes = max(ledger.peak_reserved_bytes, allocated_bytes)
     live = ledger.live_at(moment)
     failure = _failure(ledger, moment) if failures else None
-    at_failure = bool(failures) and (ledger.allocated_at(moment), ledger.reserved_at(moment)) == (
-        allocated_bytes,
-        reserved_bytes,
+    at_failure = (
+        bool(failures)
+        and ledger.allocated_at(moment) == allocated_bytes
+        and ledger.reserved_at(moment) == reserved_bytes
     )
+    live_at_peak = live if at_failure or not failures else ledger.live_at(peak_moment)
     sizes = Counter({"cache": reserved_bytes - allocated_bytes})
-    for block in live if at_failure or not failures else ledger.live_at(peak_moment):
+    for block in live_at_peak:
         sizes[origins.of(block).category] += block.bytes
     findings = [_cause(ledger, moment, failure)] if failure else []
     if growth := _growth(origins, phases, moment if failures else ledger.end - 1):
         findings.insert(len(findings) if growth.caution else 0, growth)
     lines = _lines(origins, live)
+    began_late = sizes["untraced"] > _MUCH_UNTRACED_SHARE * allocated_bytes
     events = f"{ledger.end:,} events" if ledger.allocations else "no history"
     return Record(
         command="explain",
@@ -69,13 +86,16 @@ def _explain_device(device: DeviceHistory) -> Record:
         tensors=_tensors(origins, live),
         findings=tuple(findings),
         failure=failure,
-        notes=_notes(ledger, failures, at_failure, bool(lines), sizes["untraced"] > 0.3 * allocated_bytes),
+        notes=_notes(ledger, failures, at_failure, bool(lines), began_late),
         timeline=origins.timeline(peak_moment, phases),
     )
 
 
 def _was_optional_workspace(ledger: Ledger, moment: int) -> bool:
-    """cuDNN asks for its fastest algorithm's workspace, and on a refusal goes on with another algorithm."""
+    """Whether a failed request was one that the job could do without.
+
+    cuDNN asks for its fastest algorithm's workspace, and on a refusal goes on with another algorithm.
+    """
     in_cudnn = any("cudnn" in frame["name"].lower() for frame in ledger.events[moment]["frames"])
     return in_cudnn and bool(ledger.allocations) and ledger.allocations[-1].born > moment
 
@@ -121,49 +141,58 @@ def _failure(ledger: Ledger, moment: int) -> Failure:
 
 
 def _cause(ledger: Ledger, moment: int, failure: Failure) -> Finding:
-    """A snapshot does not give the card's size, so other processes cannot be told from a small card."""
-    requested_bytes, free_bytes = failure.requested_bytes or 0, failure.free_bytes or 0
+    """Say why a request failed.
+
+    A snapshot does not give the card's size, so other processes cannot be told from a small card.
+    """
+    requested_bytes = failure.requested_bytes or 0
+    free_bytes = failure.free_bytes or 0
     fragments = fragments_at(ledger, moment, requested_bytes, free_bytes)
     if fragments:
         return finding_for(fragments)
-    requested, held = format_bytes(requested_bytes), format_bytes(ledger.allocated_at(moment))
+    requested = format_bytes(requested_bytes)
+    held = format_bytes(ledger.allocated_at(moment))
     available_bytes = ledger.reserved_at(moment) + free_bytes
     cure = ways_to_use_less("PyTorch", ledger.events[moment]["frames"])
     evidence = f"The job could get {format_bytes(available_bytes)} in all. If the card has much more, check nvidia-smi."
     if free_bytes >= requested_bytes + SEGMENT_ROUNDING_BYTES:
-        kind, message = "unknown", f"A request for {requested} failed although {format_bytes(free_bytes)} was free."
+        kind = "unknown"
+        message = f"A request for {requested} failed although {format_bytes(free_bytes)} was free."
         evidence = "A limit from set_per_process_memory_fraction would do this; the snapshot does not record one."
     elif requested_bytes > available_bytes:
-        kind, message = "large_allocation", f"One request was for {requested}, more than all that the job could get."
+        kind = "large_allocation"
+        message = f"One request was for {requested}, more than all that the job could get."
         cure = "Print the shapes at that line. If they are right, shrink the input or work on it in pieces."
     else:
-        kind, message = (
-            "card_full",
-            f"Memory ran out: the job's tensors held {held} when it asked for {requested} more.",
-        )
+        kind = "card_full"
+        message = f"Memory ran out: the job's tensors held {held} when it asked for {requested} more."
     return Finding(kind, message, failure.file, failure.line, evidence=evidence, cure=cure, bytes=requested_bytes)
 
 
 def _growth(origins: Origins, phases: list[PhaseStart], moment: int) -> Finding | None:
-    """Memory that rises from step to step because some lines' tensors, from most steps, are all still alive."""
+    """Find a leak: memory that rises from step to step because some lines' tensors, from most steps, stay alive."""
     ledger = origins.ledger
     starts = [phase.position for phase in phases if phase.name == "forward" and phase.position <= moment]
     starts = starts[_WARM_UP_STEPS:]
-    if (steps := len(starts) - 1) < _MIN_GROWING_STEPS:
+    steps = len(starts) - 1
+    if steps < _MIN_GROWING_STEPS:
         return None
     levels = [ledger.allocated_at(start - 1) for start in starts]
-    floors = [min(levels[len(levels) * part // 4 : len(levels) * (part + 1) // 4]) for part in range(4)]
-    if any(later <= earlier for earlier, later in itertools.pairwise(floors)):
+    if not _keeps_rising(levels):
         return None
     kept_bytes: Counter[SourceLine] = Counter()
     kept_in_steps: defaultdict[SourceLine, set[int]] = defaultdict(set)
     for block in ledger.allocations:
-        if starts[0] <= block.born < starts[-1] <= block.died and (place := origins.of(block).place):
+        outlives_the_steps = starts[0] <= block.born < starts[-1] <= block.died
+        if not outlives_the_steps:
+            continue
+        if place := origins.of(block).place:
             kept_bytes[place] += block.bytes
             kept_in_steps[place].add(bisect.bisect_right(starts, block.born))
-    steady = Counter({place: size for place, size in kept_bytes.items() if len(kept_in_steps[place]) >= 0.7 * steps})
+    least_steps = _LEAKING_STEPS_SHARE * steps
+    steady = Counter({place: size for place, size in kept_bytes.items() if len(kept_in_steps[place]) >= least_steps})
     grown_bytes = min(steady.total(), levels[-1] - levels[0])
-    if grown_bytes < max(MIB, 0.01 * levels[-1]):
+    if grown_bytes < max(_MIN_GROWTH_BYTES, _MIN_GROWTH_SHARE * levels[-1]):
         return None
     place, size = steady.most_common(1)[0]
     return Finding(
@@ -175,18 +204,25 @@ def _growth(origins: Origins, phases: list[PhaseStart], moment: int) -> Finding 
         "A snapshot does not show what holds them.",
         cure="Look for a list or a running total that keeps tensors. Keep loss.item() or x.detach().cpu() instead.",
         bytes=grown_bytes,
-        caution=grown_bytes < 0.1 * ledger.allocated_at(moment),
+        caution=grown_bytes < _SERIOUS_GROWTH_SHARE * ledger.allocated_at(moment),
     )
 
 
-def _notes(ledger: Ledger, failures: list[int], at_failure: bool, has_lines: bool, late: bool) -> tuple[str, ...]:
+def _keeps_rising(levels: list[int]) -> bool:
+    """Whether the lowest level rises from each part of the steps to the next, which a passing spike does not cause."""
+    edges = [len(levels) * part // _RISING_PARTS for part in range(_RISING_PARTS + 1)]
+    floors = [min(levels[start:end]) for start, end in itertools.pairwise(edges)]
+    return all(later > earlier for earlier, later in itertools.pairwise(floors))
+
+
+def _notes(ledger: Ledger, failures: list[int], at_failure: bool, has_lines: bool, began_late: bool) -> tuple[str, ...]:
     notes = []
     if not ledger.allocations and not failures:
         notes.append(
             f"With no history, this is the state at the dump; the peak may have been higher. Call {_RECORD_HISTORY} "
             "at the start of the job, and dump before you turn it off."
         )
-    elif late or not has_lines:
+    elif began_late or not has_lines:
         notes.append(f"To see the line behind every tensor, call {_RECORD_HISTORY} before the model is built.")
     if len(failures) > 1:
         notes.append(f"{len(failures):,} requests failed; this is the last.")

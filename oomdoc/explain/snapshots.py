@@ -14,10 +14,13 @@ from oomdoc.system.units import MIB
 if sys.platform == "linux":
     import resource
 
+# Judgements, which bound the time and memory that a damaged snapshot can take.
 MAX_EVENTS = 30_000_000  # and as many blocks
 MAX_DEVICES = 256
-_MAX_NUMBER = 2**64
-_SPARE_BYTES, _BYTES_PER_BYTE_READ = 256 * MIB, 32
+_SPARE_BYTES = 256 * MIB  # that unpickling may take from the start
+_BYTES_PER_BYTE_READ = 32  # that it may take on top of those
+
+_MAX_NUMBER = 2**64  # no address or size has more bits
 _HOW_TO_MAKE_ONE = "Make one with torch.cuda.memory._dump_snapshot()."
 _ADDRESSED_ACTIONS = frozenset(
     ("alloc", "free", "free_requested", "segment_alloc", "segment_free", "segment_map", "segment_unmap")
@@ -34,7 +37,7 @@ class DeviceHistory:
 
 
 class _DataOnlyUnpickler(pickle.Unpickler):
-    """A pickle can only run what it can name, and a snapshot names nothing."""
+    """Refuses every class and function. A pickle can only run what it can name, and a snapshot names nothing."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise _NamesCode(f"{module}.{name}"[:80])
@@ -44,7 +47,7 @@ class _DataOnlyUnpickler(pickle.Unpickler):
 
 
 class _NamesCode(Exception):
-    pass
+    """The pickle asks for something other than plain data."""
 
 
 def unpickle(stream: IO[bytes], name: str) -> Any:
@@ -68,6 +71,8 @@ class _Metered(io.RawIOBase):
     """Lets memory grow only in step with what has been read, on Linux.
 
     One damaged byte can otherwise make the unpickler fill 64 GiB for its table of objects.
+    `unpickle` puts one round its stream. Each read sets the whole process's limit on address space a little higher,
+    and `close` puts the original limit back.
     """
 
     def __init__(self, stream: IO[bytes]) -> None:
@@ -87,8 +92,9 @@ class _Metered(io.RawIOBase):
         buffer[: len(data)] = data
         if sys.platform == "linux" and self.allowed_bytes:
             self.allowed_bytes += _BYTES_PER_BYTE_READ * len(data)
-            if self.limits[0] == resource.RLIM_INFINITY or self.allowed_bytes < self.limits[0]:
-                resource.setrlimit(resource.RLIMIT_AS, (self.allowed_bytes, self.limits[1]))
+            soft_limit, hard_limit = self.limits
+            if soft_limit == resource.RLIM_INFINITY or self.allowed_bytes < soft_limit:
+                resource.setrlimit(resource.RLIMIT_AS, (self.allowed_bytes, hard_limit))
         return len(data)
 
     def close(self) -> None:
@@ -98,21 +104,23 @@ class _Metered(io.RawIOBase):
 
 
 def device_histories(content: Any, name: str) -> list[DeviceHistory]:
-    """The devices that were used, from a snapshot or its bare list of segments."""
+    """Check a snapshot, or its bare list of segments, and split it among the devices that were used."""
     segments = content.get("segments") if isinstance(content, dict) else content
-    if not isinstance(segments, list) or not all(isinstance(each, dict) and "blocks" in each for each in segments[:1]):
+    if not isinstance(segments, list) or (segments and not _is_segment(segments[0])):
         raise UsageError(f"{name} is not a PyTorch memory snapshot: it has no list of segments. {_HOW_TO_MAKE_ONE}")
     traces = (content.get("device_traces") if isinstance(content, dict) else None) or []
     devices: dict[int, DeviceHistory] = {}
     checker = _Checker()
     try:
-        if max(sum(map(len, traces)), sum(len(segment["blocks"]) for segment in segments)) > MAX_EVENTS:
+        event_count = sum(map(len, traces))
+        block_count = sum(len(segment["blocks"]) for segment in segments)
+        if max(event_count, block_count) > MAX_EVENTS:
             raise UsageError(f"{name} has over {MAX_EVENTS:,} events or blocks. Record it with a lower max_entries.")
         for segment in segments:
             index = _number(segment.get("device", 0))
             devices.setdefault(index, DeviceHistory(index)).segments.append(checker.segment(segment))
-        for index, events in enumerate(traces):
-            if events := checker.events(events):
+        for index, trace in enumerate(traces):
+            if events := checker.events(trace):
                 devices.setdefault(index, DeviceHistory(index)).events = events
     except KeyError as error:
         raise UsageError(f"{name} is a damaged snapshot: an entry has no {error}. Dump it again.") from None
@@ -125,14 +133,23 @@ def device_histories(content: Any, name: str) -> list[DeviceHistory]:
     return [devices[index] for index in sorted(devices)]
 
 
+def _is_segment(value: Any) -> bool:
+    return isinstance(value, dict) and "blocks" in value
+
+
 def _number(value: Any) -> int:
+    """Return a size, address or index as it is. Raises `ValueError` if it cannot be one."""
     if type(value) is not int or not 0 <= value < _MAX_NUMBER:
         raise ValueError
     return value
 
 
 class _Checker:
-    """Checks all that is read later. Equal stacks become one object, so that each is looked into only once."""
+    """Checks, and mends in place, every value of a snapshot that is read later.
+
+    `device_histories` makes one, passes it each segment and then each device's events, and turns what it raises into
+    a `UsageError`. Equal stacks become one object, so that each is looked into only once.
+    """
 
     def __init__(self) -> None:
         self.stacks: dict[tuple[int, ...], list[dict[str, Any]]] = {}
@@ -165,9 +182,8 @@ class _Checker:
         key = tuple(map(id, frames))  # a pickle holds each distinct frame once
         if key not in self.stacks:
             for frame in frames:
-                if not (
-                    type(frame["filename"]) is type(frame["name"]) is str and abs(int(frame["line"])) < _MAX_NUMBER
-                ):
+                has_names = type(frame["filename"]) is type(frame["name"]) is str
+                if not has_names or abs(int(frame["line"])) >= _MAX_NUMBER:
                     raise ValueError
                 frame["line"] = int(frame["line"])
             self.stacks[key] = frames

@@ -21,11 +21,13 @@ _PATTERNS = tuple(map(re.compile, _SIGNS.values()))
 
 
 def stage_of(frames: Iterable[Frame]) -> str | None:
-    """pinning, backward, forward, optimizer or loading; None if the stack shows none of them."""
-    return _STAGES[min((_rank(frame["filename"], frame["name"]) for frame in frames), default=len(_SIGNS))]
+    """Name a stack's stage: pinning, backward, forward, optimizer or loading. None if it shows none of them."""
+    ranks = (_rank(frame["filename"], frame["name"]) for frame in frames)
+    return _STAGES[min(ranks, default=len(_SIGNS))]
 
 
 @functools.lru_cache(maxsize=65536)
 def _rank(filename: str, function: str) -> int:
+    """The index in `_STAGES` of the first stage that a frame shows."""
     place = f"{filename}:{function}".replace("\\", "/")
     return next((rank for rank, pattern in enumerate(_PATTERNS) if pattern.search(place)), len(_SIGNS))

@@ -8,7 +8,7 @@ line, the earlier wins. A row must contain one of the `CUES`, or a long log is n
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-# A log is explained by its most telling messages alone.
+# The weights of messages, the most telling first. A log is explained by those of its lowest weight alone.
 ERROR, AFTERMATH, MENTION, ANY_EXCEPTION = range(4)
 
 CUES = (
@@ -23,6 +23,8 @@ CUES = (
 
 @dataclass(frozen=True)
 class Format:
+    """One program's wording of one error, and how to read its figures."""
+
     program: str
     pattern: str  # where the message starts
     figures: Mapping[str, str] = field(default_factory=dict)  # what to look for from there on
@@ -37,7 +39,7 @@ class Format:
 
     @property
     def may_be_full_gpu(self) -> bool:
-        """Whether it has other causes too, so that only a look at the card can tell."""
+        """Whether a full GPU is one of several causes of these words, so that only a look at the card can tell."""
         return self.reason in ("library_start", "fft_plan")
 
 

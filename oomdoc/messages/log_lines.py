@@ -29,7 +29,7 @@ _PREFIXES = (
     r"E(?=\s{3})|//|[>#|│┃]+",  # pytest, quotes and frames
 )
 _PREFIX = re.compile(rf"\s*(?:{'|'.join(_PREFIXES)})")
-_MAX_PREFIXES = 10
+_MAX_PREFIXES = 10  # on one line. A judgement, which bounds the work on a line that is all tags
 _NOISE = re.compile(r"\\[nrt]|[\s*`'\"\\|│┃‘’“”\u200b\ufeff\x00]+")
 
 
@@ -40,17 +40,24 @@ class Line(NamedTuple):
 
 
 def clean_lines(text: str, first_number: int = 1) -> Iterator[Line]:
-    """A carriage return ends a line too, since a progress bar writes over what came before it."""
-    number, pieces = first_number, _BREAKS.split(_ESCAPES.sub("", text))
+    """Split a log into its non-empty lines, without colour codes or prefixes.
+
+    A carriage return ends a line too, since a progress bar writes over what came before it. Only a newline counts
+    towards the line's number.
+    """
+    number = first_number
+    pieces = _BREAKS.split(_ESCAPES.sub("", text))  # text and breaks in turn; a break that is no newline is None
     for piece, newline in zip(pieces[::2], [*pieces[1::2], None], strict=True):
         for part in _unwrapped(piece):
-            if (line := _without_prefixes(part, number)).text:
+            line = _without_prefixes(part, number)
+            if line.text:
                 yield line
-        number += bool(newline)
+        if newline:
+            number += 1
 
 
 def squeezed(text: str) -> str:
-    """Lower case, without spaces or quote marks: what is left is the same however the text was wrapped."""
+    """Drop case, spaces and quote marks, so that a text reads the same however it was wrapped."""
     return _NOISE.sub("", text).lower()
 
 
@@ -67,11 +74,13 @@ def _unwrapped(line: str) -> list[str]:
 
 
 def _without_prefixes(text: str, number: int) -> Line:
-    rank, start = None, 0
+    rank = None
+    start = 0
     for _ in range(_MAX_PREFIXES):
-        if not (prefix := _PREFIX.match(text, start)):
+        prefix = _PREFIX.match(text, start)
+        if not prefix:
             break
         start = prefix.end()
-        if prefix.lastgroup:
+        if prefix.lastgroup:  # only the prefixes that give a rank have a group
             rank = int(prefix[prefix.lastgroup])
     return Line(number, rank, text[start:].strip().rstrip("│┃ "))

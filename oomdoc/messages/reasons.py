@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Reason:
+    """The finding for one sort of message: its kind, what it means, and what to do."""
+
     kind: str
     meaning: str
     cure: str | None = None  # None: the program's own ways to use less

@@ -19,7 +19,8 @@ _FRAMES = tuple(
 )
 _MARKED_LINE = re.compile(r"(?:-*>|❱) *(?P<line>\d{1,9}) (?P<code>.*)")
 _EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception|Interrupt)(?::|$)")
-_MAX_LINE_CHARACTERS = 600
+# Both limits are judgements.
+_MAX_LINE_CHARACTERS = 600  # bounds the time that the patterns take on a very long line
 _MAX_LINES_PER_FRAME = 25  # further from the error or from the next frame, a frame belongs to something else
 
 
@@ -33,7 +34,7 @@ def stack_above(lines: Sequence[str]) -> list[Frame]:
         ends_another = _EXCEPTION.match(text) and (distance > 0 or not text.endswith(":"))
         if "most recent call last" in text or ends_another or len(below) > _MAX_LINES_PER_FRAME:
             break
-        if match := next(filter(None, (pattern.match(text) for pattern in _FRAMES)), None):
+        if match := _match_frame(text):
             if frame := _frame(match, below[::-1]):
                 frames.append(frame)
             below = []
@@ -42,13 +43,25 @@ def stack_above(lines: Sequence[str]) -> list[Frame]:
     return frames
 
 
+def _match_frame(text: str) -> re.Match[str] | None:
+    for pattern in _FRAMES:
+        if match := pattern.match(text):
+            return match
+    return None
+
+
 def _frame(match: re.Match[str], following: list[str]) -> Frame | None:
+    """Build a frame from its first line and the lines under it. None if it has no line number, or is Cython's."""
     parts = match.groupdict()
     marked = next(filter(None, map(_MARKED_LINE.match, following)), None)
     line = parts.get("line") or (marked and marked["line"])
     if not line or parts["file"].endswith((".pyx", ".pxd")):
         return None
-    quoted = match[0].startswith('File "')
-    code = marked["code"] if marked else following[0] if following and quoted else ""
+    if marked:
+        code = marked["code"]
+    elif following and match[0].startswith('File "'):  # Python's own style, with the code on the next line
+        code = following[0]
+    else:
+        code = ""
     name = (parts.get("name") or "").strip().rpartition(".")[2]
     return {"filename": parts["file"], "line": int(line), "name": name, "code": code.strip(" │")}

@@ -5,11 +5,13 @@ from oomdoc.reports import frontier, sections, stages
 from oomdoc.reports.sections import Section, columns, heading, indented, text
 from oomdoc.system.units import format_bytes
 
-_LINE_CELLS = 80
+_LINE_CELLS = 80  # a standard terminal's width
+_NAME_CELLS = 44  # what a row has room for beside its figure, bar and share
 _VERBOSE_ROWS = 12
 
 
 def by_stage(record: Record, verbose: bool, count: int = 2) -> Section:
+    """Show the first `count` rankings of the model's stages: each as one line, or with `verbose` as a table."""
     for ranking in stages.rankings(record)[:count]:
         if not verbose:
             line = text(ranking.sentence(_LINE_CELLS))
@@ -17,18 +19,19 @@ def by_stage(record: Record, verbose: bool, count: int = 2) -> Section:
             yield line
             continue
         yield heading(ranking.title)
-        rows = [
-            (sections.shortened(each.name, 44), format_bytes(each.bytes), sections.bar(each.share), f"{each.share:.0%}")
-            for each in ranking.parts[:_VERBOSE_ROWS]
-        ]
+        rows = []
+        for part in ranking.parts[:_VERBOSE_ROWS]:
+            name = sections.shortened(part.name, _NAME_CELLS)
+            rows.append((name, format_bytes(part.bytes), sections.bar(part.share), f"{part.share:.0%}"))
         yield columns("lrlr", rows)
 
 
 def frontier_table(record: Record) -> Section:
-    if not (points := frontier.points(record)):
+    points = frontier.points(record)
+    if not points:
         return
     sizes = [f"At {frontier.axis(record)}", *map(frontier.size, points)]
-    batches = [text("largest batch"), *(heading(frontier.batch(each)) for each in points)]
+    batches = [text("largest batch"), *(heading(frontier.batch(point)) for point in points)]
     yield columns("l" + "r" * len(points), [sizes, batches])
     if footnote := frontier.footnote(record):
         yield indented(text(footnote, "dim"))

@@ -18,12 +18,14 @@ class Row(NamedTuple):
 
 
 def rows(record: Record) -> list[Row]:
-    """The record's own card first. Empty where only one was named."""
-    ceilings, device, peak = record.ceilings, record.device, record.peak
-    others = [each for each in ceilings.other_cards if each.fits is not None] if ceilings else []
+    """Make a row for each card, the record's own first. Empty where only one was named."""
+    ceilings = record.ceilings
+    device = record.device
+    peak = record.peak
+    others = [card for card in ceilings.other_cards if card.fits is not None] if ceilings else []
     if not (ceilings and others and device and peak):
         return []
-    fix = next((each for each in record.fixes if each.recommended and each.fits), None)
+    fix = next((tried for tried in record.fixes if tried.recommended and tried.fits), None)
     own = CardCeiling(
         name=device.name or "",
         total_bytes=device.total_bytes or 0,
@@ -36,16 +38,16 @@ def rows(record: Record) -> list[Row]:
     no_fix = "none is enough" if record.options and record.options.fixes else ""
     return [
         Row(
-            name=each.name,
-            memory=format_bytes(each.total_bytes),
-            fits=bool(each.fits),
-            close_call=each.close_call,
-            takes=format_bytes(each.device_bytes) if each.device_bytes else "",
-            batch="–" if each.batch is None else str(each.batch or "none"),
-            fix=_remark(each, no_fix),
-            flags=each.fix.flags if each.fix else (),
+            name=card.name,
+            memory=format_bytes(card.total_bytes),
+            fits=bool(card.fits),
+            close_call=card.close_call,
+            takes=format_bytes(card.device_bytes) if card.device_bytes else "",
+            batch="–" if card.batch is None else str(card.batch or "none"),
+            fix=_remark(card, no_fix),
+            flags=card.fix.flags if card.fix else (),
         )
-        for each in (own, *others)
+        for card in (own, *others)
     ]
 
 

@@ -14,7 +14,10 @@ from oomdoc.reports.paths import short_names
 from oomdoc.reports.sections import Section, columns, hanging, heading, indented, shortened, text
 from oomdoc.system.units import MIB, counted, format_bytes, format_shape
 
-_ROWS = 5
+_ROWS = 5  # of each table, without --verbose
+# The room for a row's name. A layer's shares its row with the layer's type.
+_PLACE_CELLS = 40
+_LAYER_CELLS = 28
 _COLOURS = {"✓": "green", "!": "yellow", "✗": "red"}
 _PHASES = {"setup": "setup", "input": "building the batch", "optimizer": "the optimizer's step"}
 
@@ -41,11 +44,13 @@ def error(result: Unchecked) -> str:
 
 
 def tally(results: Sequence[Result]) -> str:
+    """Count the baselines by their outcome, in one sentence."""
+    checked = [result for result in results if isinstance(result, Checked)]
     counts = {
-        "failed": sum(each.exit_code == 1 for each in results),
-        "could not be checked": sum(isinstance(each, Unchecked) for each in results),
-        "updated": sum(isinstance(each, Checked) and each.is_rewritten for each in results),
-        "passed": sum(isinstance(each, Checked) and not each.exit_code and not each.is_rewritten for each in results),
+        "failed": len([result for result in results if result.exit_code == 1]),
+        "could not be checked": len(results) - len(checked),
+        "updated": len([result for result in checked if result.is_rewritten]),
+        "passed": len([result for result in checked if not result.exit_code and not result.is_rewritten]),
     }
     outcomes = ", ".join(f"{count} {outcome}" for outcome, count in counts.items() if count)
     return f"{counted(len(results), 'baseline')}: {outcomes}."
@@ -60,7 +65,7 @@ def mark(result: Result) -> str:
 
 def verdict(result: Checked) -> str:
     comparison = result.comparison
-    before, after, limits = comparison.before, comparison.after, comparison.limits
+    before, after = comparison.before, comparison.after
     assert after.device
     sentences = []
     if result.is_accepted:
@@ -70,9 +75,9 @@ def verdict(result: Checked) -> str:
     elif after.fits and not before.fits:
         sentences.append(f"It now fits the {after.device.name}.")
     if leaks := comparison.new_leaks:
-        sentences.append(f"A new leak keeps {format_bytes(sum(each.bytes for each in leaks))} more after every step.")
+        sentences.append(f"A new leak keeps {format_bytes(sum(leak.bytes for leak in leaks))} more after every step.")
     if comparison.is_over_budget:
-        taken, budget = _told_apart(comparison.after_bytes, limits.budget_bytes or 0)
+        taken, budget = _told_apart(comparison.after_bytes, comparison.limits.budget_bytes or 0)
         sentences.append(f"It takes {taken}, over the budget of {budget}.")
     return " ".join([*sentences, _change(comparison, is_gated=not result.is_accepted)])
 
@@ -98,13 +103,14 @@ def tables(comparison: Comparison) -> Iterator[tuple[str, tuple[Growth, ...]]]:
 
 
 def label(row: Growth) -> str:
+    """Name a row: a category or a layer by its name, and a line as `file:line`."""
     if row.name != row.file:
         return row.name
     return wording.place(short_names([row.name])[row.name], row.line)
 
 
 def figures(row: Growth) -> tuple[str, str, str]:
-    """Before, after and the growth; only the second where the baseline cannot tell."""
+    """Format a row's size before, its size after and its growth; only the second where the baseline cannot tell."""
     if row.before_bytes is None:
         return "", format_bytes(row.after_bytes), ""
     return *_told_apart(row.before_bytes, row.after_bytes), f"+{format_bytes(row.bytes)}"
@@ -112,10 +118,11 @@ def figures(row: Growth) -> tuple[str, str, str]:
 
 def remarks(result: Checked) -> Iterator[str]:
     comparison = result.comparison
-    before, after, blame = comparison.before.peak, comparison.after.peak, comparison.blame
+    before, after = comparison.before.peak, comparison.after.peak
     assert before and after
-    if blame.has_peak_moved:
-        then, now = (_PHASES.get(each.phase or "", each.phase) for each in (before, after))
+    if comparison.blame.has_peak_moved:
+        then = _PHASES.get(before.phase or "", before.phase)
+        now = _PHASES.get(after.phase or "", after.phase)
         yield f"The peak moved within {now}." if then == now else f"The peak moved from {then} to {now}."
         if any(rows[0].before_bytes is None for _, rows in tables(comparison)):
             yield "The baseline does not break that moment down, so what is listed as largest may not have grown."
@@ -126,19 +133,22 @@ def remarks(result: Checked) -> Iterator[str]:
         reserved = " to ".join(_told_apart(before.reserved_bytes, after.reserved_bytes))
         yield f"With the cache and workspaces, it went from {reserved}."
     if comparison.new_leaks:
-        yield from (each.message for each in comparison.after.findings if each.kind == "leak" and each.holder)
+        for finding in comparison.after.findings:
+            if finding.kind == "leak" and finding.holder:
+                yield finding.message
     if comparison.after.fits and comparison.after.close_call:
         yield close_call.warning(comparison.after)
     if missing := left_out.items(comparison.after):
         command = left_out.fit_command(comparison.after)
         advice = f" To gate the script itself, make the baseline with `{command}`." if command else ""
-        yield f"Not measured, and so not gated: {'; '.join(each.what for each in missing)}.{advice}"
+        yield f"Not measured, and so not gated: {'; '.join(omission.what for omission in missing)}.{advice}"
     yield from comparison.differences
     yield from result.notes
 
 
 def next_step(result: Checked) -> str | None:
-    comparison, command = result.comparison, f"oomdoc check --update {shlex.quote(str(result.path))}"
+    comparison = result.comparison
+    command = f"oomdoc check --update {shlex.quote(str(result.path))}"
     if result.is_accepted:
         return None
     if comparison.is_over_budget:
@@ -149,19 +159,21 @@ def next_step(result: Checked) -> str | None:
 
 
 def _change(comparison: Comparison, is_gated: bool) -> str:
+    """Say how the peak changed and, if `is_gated`, how that compares with the tolerance."""
     before_bytes, after_bytes = comparison.before_bytes, comparison.after_bytes
     if before_bytes == after_bytes:
         return f"Peak memory is unchanged at {format_bytes(after_bytes)}."
     before, after = _told_apart(before_bytes, after_bytes)
     assert comparison.before.peak and comparison.after.peak
-    before, after = (
-        f"at least {figure}" if peak.at_failure else figure
-        for peak, figure in ((comparison.before.peak, before), (comparison.after.peak, after))
-    )
+    if comparison.before.peak.at_failure:
+        before = f"at least {before}"
+    if comparison.after.peak.at_failure:
+        after = f"at least {after}"
     change_bytes = abs(after_bytes - before_bytes)
     share = change_bytes / before_bytes
-    amount = f"{format_bytes(change_bytes)} ({'under 0.1%' if share < 0.001 else format(share, '.1%')})"
-    sentence = f"Peak memory {'grew' if after_bytes > before_bytes else 'fell'} by {amount}, from {before} to {after}"
+    percent = "under 0.1%" if share < 0.001 else f"{share:.1%}"
+    verb = "grew" if after_bytes > before_bytes else "fell"
+    sentence = f"Peak memory {verb} by {format_bytes(change_bytes)} ({percent}), from {before} to {after}"
     if is_gated and comparison.has_grown:
         return f"{sentence}. The tolerance is {comparison.limits.tolerance_text}."
     if is_gated and not comparison.new_leaks and change_bytes <= comparison.limits.allowed_growth_bytes(before_bytes):
@@ -170,7 +182,7 @@ def _change(comparison: Comparison, is_gated: bool) -> str:
 
 
 def _told_apart(first_bytes: int, second_bytes: int) -> tuple[str, str]:
-    """Two amounts, with as many digits as it takes to see that they differ."""
+    """Format two amounts, with as many digits as it takes to see that they differ."""
     for form in (format_bytes, lambda size: f"{size / MIB:,.1f} MiB", lambda size: f"{size:,} B"):
         first, second = form(first_bytes), form(second_bytes)
         if first != second or first_bytes == second_bytes:
@@ -183,14 +195,15 @@ def _styled_mark(result: Result) -> Text:
 
 
 def _table(rows: Sequence[Growth]) -> Section:
-    """A layer's type goes beside its figures, and a line's code, which needs the room, under them."""
+    """Lay out rows, with a layer's type beside its figures, and a line's code, which needs the room, under them."""
     is_code = rows[0].name == rows[0].file
     cells: list[list[Text | str]] = []
     for row in rows:
         before, after, growth = figures(row)
         amounts = [before, "→", after, growth] if before else [after]
         detail = "" if is_code else _one_line(row.detail)
-        cells.append([shortened(_one_line(label(row)), 40 if is_code else 28), *amounts, text(detail, "dim")])
+        name = shortened(_one_line(label(row)), _PLACE_CELLS if is_code else _LAYER_CELLS)
+        cells.append([name, *amounts, text(detail, "dim")])
     alignments = "lrlrrw" if rows[0].before_bytes is not None else "lrw"
     if not is_code:
         yield columns(alignments, cells)

@@ -4,7 +4,7 @@ from oomdoc.record.schema import Record, TriedFix
 
 
 def warning(record: Record) -> str:
-    """Leads the headline, before what happened in the simulation."""
+    """Say that a real card may decide otherwise. It leads the headline, before what happened in the simulation."""
     if record.fits:
         return "Close call: a real card may run out."
     return f"Close call: a real card may {'get further' if record.command == 'run' else 'just take it'}."

@@ -40,20 +40,26 @@ def holder_contents(holder: Holder) -> str:
 
 
 def failed_request(record: Record) -> list[str]:
+    """Say which call made the request that failed, and for what. Empty if the record does not name the call."""
     failure = record.failure
     if not failure or not failure.requested_bytes or not (failure.operation or failure.function or failure.expression):
         return []
     dtype = f" {failure.dtype}" if failure.dtype else ""
     shape = f", for {format_shape(failure.shape)}{dtype}" if failure.shape else ""
-    is_named = failure.function and f"{(failure.operation or '').strip('_')}()" in failure.function
-    operation = None if is_named else failure.operation
+    # The expression and the operation are finding left out where the function's name already says the same.
+    function = failure.function or ""
     called = (failure.expression or "").partition("(")[0].rpartition(".")[2]
-    is_repeated = failure.function and failure.function.startswith(f"{called}()")
-    names = [f"`{failure.expression}`" if failure.expression and not is_repeated else None, failure.function, operation]
+    names = []
+    if failure.expression and not function.startswith(f"{called}()"):
+        names.append(f"`{failure.expression}`")
+    if function:
+        names.append(function)
+    if failure.operation and f"{failure.operation.strip('_')}()" not in function:
+        names.append(failure.operation)
     where = f" at {wording.place(failure.file, failure.line)}" if failure.file else ""
-    sentences = [f"{' → '.join(filter(None, names))}{where} asked for {format_bytes(failure.requested_bytes)}{shape}."]
+    sentences = [f"{' → '.join(names)}{where} asked for {format_bytes(failure.requested_bytes)}{shape}."]
     if failure.operands:
         sentences.append(f"It was given {', '.join(failure.operands)}.")
-    if failure.differences and not any(failure.differences[0] in each.message for each in record.findings):
+    if failure.differences and not any(failure.differences[0] in finding.message for finding in record.findings):
         sentences.append(f"In this step, {failure.differences[0]}.")
     return sentences

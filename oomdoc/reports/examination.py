@@ -15,6 +15,7 @@ from oomdoc.reports.sections import Section, columns, heading, indented, text
 from oomdoc.system.units import format_bytes, format_range
 
 _LEFT_OUT_ROWS = 3
+_PLACE_CELLS = 26  # for a `file:line` in a table
 _UNDER_THE_HEADLINE = ("model", "optimizer", "precision")  # so these guesses are not listed again
 
 
@@ -61,9 +62,9 @@ def _laid_out(record: Record, layout: _Layout, verbose: bool) -> Section:
         (part for finding in findings for part in sections.finding(finding, brief=not verbose)),
     ]
     where = _where_it_goes(record, layout, verbose)
-    help_ = [fixes.section(record, layout.fixes, verbose)]
+    what_helps = fixes.section(record, layout.fixes, verbose)
     # Someone with a script wants it to run. Someone with a model first wants to see what in it is large.
-    body = [*help_, *where] if record.command == "fit" else [*where, *help_]
+    body = [what_helps, *where] if record.command == "fit" else [*where, what_helps]
     return in_sequence([*answer, *body, chain(sections.notes(record), _guesses(record, verbose))], layout.is_spaced)
 
 
@@ -90,9 +91,9 @@ def _left_out(record: Record, verbose: bool) -> Section:
     if not items:
         return
     shown = items if verbose or len(items) <= _LEFT_OUT_ROWS else items[: _LEFT_OUT_ROWS - 1]
-    places = [within(wording.place(each.file, each.line), 26) for each in shown]
-    rows = [(place, each.what) for place, each in zip(places, shown, strict=True)]
-    rows += [("", f"and {len(items) - len(shown)} more: --verbose")] if shown != items else []
+    rows = [(within(wording.place(omission.file, omission.line), _PLACE_CELLS), omission.what) for omission in shown]
+    if shown != items:
+        rows.append(("", f"and {len(items) - len(shown)} more: --verbose"))
     yield text(left_out.TITLE, "bold yellow")
     yield columns("lw", rows)
     if command := left_out.fit_command(record):
@@ -106,15 +107,16 @@ def _ceilings(record: Record, verbose: bool) -> Section:
     rows = [(name, heading(value), text(remark, "dim")) for name, value, remark in wording.ceilings(record, verbose)]
     yield columns("llw", rows)
     if ceilings.other_cards and not cards.rows(record):
-        batches = " · ".join(f"{each.name}: {each.batch or 'none'}" for each in ceilings.other_cards)
+        batches = " · ".join(f"{card.name}: {card.batch or 'none'}" for card in ceilings.other_cards)
         yield indented(text(f"Largest batch on {batches}"))
 
 
 def _cards(record: Record, verbose: bool) -> Section:
-    if not (rows := cards.rows(record)):
+    rows = cards.rows(record)
+    if not rows:
         return
     fix_title = "mildest fix" if any(row.fix for row in rows) else ""
-    table = [[Text(each, style="dim") for each in ("card", "has", "needs", "", "batch", fix_title)]]
+    table = [[Text(name, style="dim") for name in ("card", "has", "needs", "", "batch", fix_title)]]
     for row in rows:
         fix = shlex.join(row.flags) if verbose and row.flags else row.fix
         mark = fixes.mark_of(row.fits, row.close_call, left_out.fit_mark(record))
@@ -123,35 +125,35 @@ def _cards(record: Record, verbose: bool) -> Section:
 
 
 def _costs(record: Record, verbose: bool) -> Section:
-    peak, cost = record.peak, wording.sample_cost(record)
+    peak = record.peak
+    cost = wording.sample_cost(record)
     if not peak or not cost:
         return
     yield indented(text(cost))
     if verbose:
-        least, most = peak.device_bytes_at_least or peak.device_bytes, peak.device_bytes_at_most or peak.device_bytes
-        yield indented(
-            text(
-                f"Allocated {format_bytes(peak.allocated_bytes)}, reserved {format_bytes(peak.reserved_bytes)}; "
-                f"expect {format_range(least, most)} in nvidia-smi."
-            )
+        least_bytes = peak.device_bytes_at_least or peak.device_bytes
+        most_bytes = peak.device_bytes_at_most or peak.device_bytes
+        sentence = (
+            f"Allocated {format_bytes(peak.allocated_bytes)}, reserved {format_bytes(peak.reserved_bytes)}; "
+            f"expect {format_range(least_bytes, most_bytes)} in nvidia-smi."
         )
+        yield indented(text(sentence))
 
 
 def _guesses(record: Record, verbose: bool) -> Section:
     guesses = record.workload.guesses if record.workload else ()
     if verbose and guesses:
         yield heading("Guessed")
-        yield columns("lww", [(each.what, each.value, text(each.override, "dim")) for each in guesses])
+        yield columns("lww", [(guess.what, guess.value, text(guess.override, "dim")) for guess in guesses])
     remarks = list(_remarks(record, list_guesses=not verbose))
     if remarks:
         yield text(" ".join(remarks), "dim")
 
 
 def _remarks(record: Record, list_guesses: bool) -> Iterator[str]:
-    guesses = [
-        each for each in (record.workload.guesses if record.workload else ()) if each.what not in _UNDER_THE_HEADLINE
-    ]
-    if guesses and list_guesses:
-        yield f"Guessed: {'; '.join(f'{each.what} {each.value}' for each in guesses)}."
+    guesses = record.workload.guesses if record.workload else ()
+    listed = [f"{guess.what} {guess.value}" for guess in guesses if guess.what not in _UNDER_THE_HEADLINE]
+    if listed and list_guesses:
+        yield f"Guessed: {'; '.join(listed)}."
     if assumption := wording.assumed_card(record):
         yield assumption

@@ -9,7 +9,7 @@ from oomdoc.record.schema import Category, Record
 from oomdoc.reports import sections, wording
 from oomdoc.reports.sections import Section, columns, hanging, heading, indented, text
 from oomdoc.system.frames import short_path
-from oomdoc.system.units import first_few, format_bytes
+from oomdoc.system.units import GIB, first_few, format_bytes
 
 MEANINGS = {
     # Who held the card, from a message
@@ -29,22 +29,32 @@ MEANINGS = {
 }
 _PHASES = {"forward": " in forward", "backward": " in backward", "optimizer": " in the optimizer's step"}
 _MEASURABLE_KINDS = ("leak", "large_allocation", "fragmentation", "card_full", "request_exceeds_card", "unknown")
-_SHOWN_GROUPS = 3
+# How much is shown. Judgements, which keep the report short unless --verbose is given.
+_SHOWN_GROUPS = 3  # of further ranks or devices
+_LINE_ROWS = 4
+_VERBOSE_LINE_ROWS = 20
+_VERBOSE_TENSOR_ROWS = 10
+_MAX_CODE_CHARACTERS = 120
+_LEAST_SHOWN_SHARE = 0.005  # less would print as 0%
 
 
 def report(record: Record, verbose: bool) -> Section:
-    """The answer and what to do come first; the figures behind them follow."""
+    """Give the answer and what to do first, and then the figures behind them."""
     yield from _headline(record)
+    is_snapshot = bool(record.peak)
+    line_rows = _VERBOSE_LINE_ROWS if verbose else _LINE_ROWS
+    # A snapshot's last note is always the same, on what snapshots leave out.
+    notes = record.notes[:-1] if is_snapshot and not verbose else record.notes
     parts = [
         _next_steps(record),
         _holders(record, verbose),
-        sections.lines(_with_short_paths(record, verbose), 20 if verbose else 4) if record.peak else iter(()),
-        sections.tensors(record, 10 if verbose else 0),
+        sections.lines(_with_short_paths(record, verbose), line_rows) if is_snapshot else iter(()),
+        sections.tensors(record, _VERBOSE_TENSOR_ROWS if verbose else 0),
         sections.sparkline("Tensors over time", record.timeline),
         *map(sections.finding, record.findings[1:]),
         _others(record, verbose),
         _quoted(record) if verbose else iter(()),
-        sections.notes(record if verbose or not record.peak else replace(record, notes=record.notes[:-1])),
+        sections.notes(replace(record, notes=notes)),
     ]
     for part in parts:
         if renderables := list(part):
@@ -54,14 +64,21 @@ def report(record: Record, verbose: bool) -> Section:
 
 def _headline(record: Record) -> Section:
     faults = [finding for finding in record.findings if not finding.caution]
-    mark, colour = ("✗", "red") if record.fits is False else ("!", "yellow") if record.findings else ("•", "cyan")
+    if record.fits is False:
+        mark, colour = "✗", "red"
+    elif record.findings:
+        mark, colour = "!", "yellow"
+    else:
+        mark, colour = "•", "cyan"
     yield hanging(Text(mark, style=f"bold {colour}"), text(_verdict(record), "bold"))
-    if record.findings and record.findings[0].evidence:
-        yield indented(text(record.findings[0].evidence))
-    if record.findings and (first := record.findings[0]).file:
+    first = record.findings[0] if record.findings else None
+    if first and first.evidence:
+        yield indented(text(first.evidence))
+    if first and first.file:
         code = next((use.code for use in record.lines if (use.file, use.line) == (first.file, first.line)), None)
-        where = wording.place(short_path(first.file or ""), first.line)
-        yield indented(text(f"At {where}" + (f": {code[:120]}" if code else ""), "cyan" if faults else ""))
+        where = wording.place(short_path(first.file), first.line)
+        quoted = f": {code[:_MAX_CODE_CHARACTERS]}" if code else ""
+        yield indented(text(f"At {where}{quoted}", "cyan" if faults else ""))
     if record.source:
         yield indented(text(record.source, "dim"))
 
@@ -70,7 +87,8 @@ def _verdict(record: Record) -> str:
     if record.findings or not record.peak:
         return wording.verdict(record)
     peak = record.peak
-    tensors, reserved = format_bytes(peak.allocated_bytes), format_bytes(peak.reserved_bytes)
+    tensors = format_bytes(peak.allocated_bytes)
+    reserved = format_bytes(peak.reserved_bytes)
     if not record.timeline:
         return f"At the dump, tensors held {tensors} of the {reserved} that PyTorch had reserved."
     phase = _PHASES.get(peak.phase or "", "")
@@ -88,7 +106,7 @@ def _next_steps(record: Record) -> Section:
     commands = []
     if program.startswith(("PyTorch me", "cuDNN", "CUDA library")):  # CUDA jobs that oomdoc can measure
         total_bytes = record.device and record.device.total_bytes
-        card = f" --memory {total_bytes / 2**30:.3g}GiB" if total_bytes else ""
+        card = f" --memory {total_bytes / GIB:.3g}GiB" if total_bytes else ""
         if first.kind in ("card_full", "library_workspace", "index_limit"):
             commands.append((f"oomdoc fit{card} train.py", "finds the batch that fits, and fixes"))
         if first.kind in (*_MEASURABLE_KINDS, "library_workspace"):
@@ -106,7 +124,12 @@ def _holders(record: Record, verbose: bool) -> Section:
     parts: Sequence[Category] = record.categories
     total_bytes = sum(part.bytes for part in parts) or 1
     if record.peak:
-        when = "when memory ran out" if record.peak.at_failure else "at the peak" if record.timeline else "at the dump"
+        if record.peak.at_failure:
+            when = "when memory ran out"
+        elif record.timeline:
+            when = "at the peak"
+        else:
+            when = "at the dump"
         yield heading(f"Where the {format_bytes(total_bytes)} was, {when}")
     else:
         total_bytes = (record.device and record.device.total_bytes) or total_bytes
@@ -120,13 +143,13 @@ def _holders(record: Record, verbose: bool) -> Section:
             text(MEANINGS.get(part.name, ""), "dim"),
         )
         for part in parts
-        if verbose or part.bytes >= 0.005 * total_bytes or part.name == "free"
+        if verbose or part.bytes >= _LEAST_SHOWN_SHARE * total_bytes or part.name == "free"
     ]
     yield columns("lrlrw", rows)
 
 
 def _with_short_paths(record: Record, verbose: bool) -> Record:
-    """The paths are another computer's, and their folders only crowd out the names."""
+    """Drop the folders from the lines' paths. They are another computer's, and only crowd out the names."""
     if verbose:
         return record
     lines = (replace(use, file=use.file.replace("\\", "/").rpartition("/")[2]) for use in record.lines)
@@ -134,10 +157,11 @@ def _with_short_paths(record: Record, verbose: bool) -> Record:
 
 
 def _others(record: Record, verbose: bool) -> Section:
-    """Further ranks and devices; those that failed alike share a row."""
+    """List further ranks and devices. Those that failed alike share a row."""
     groups: dict[object, list[Record]] = {}
     for index, other in enumerate(record.others):
-        groups.setdefault(other.findings[0].kind if other.findings and not verbose else index, []).append(other)
+        key = other.findings[0].kind if other.findings and not verbose else index
+        groups.setdefault(key, []).append(other)
     rows = []
     for group in list(groups.values())[: None if verbose else _SHOWN_GROUPS]:
         first = group[0]
@@ -156,10 +180,11 @@ def _others(record: Record, verbose: bool) -> Section:
 
 
 def _names(records: list[Record]) -> str:
-    """`ranks 1–3, 6`, or the same for GPUs."""
-    ranks = {each.rank for each in records if each.rank is not None}
-    devices = {each.device.index for each in records if each.device and each.device.index is not None}
-    noun, numbers = ("rank", sorted(ranks)) if ranks else ("GPU", sorted(devices))
+    """Name a group as `ranks 1–3, 6`, or the same for GPUs."""
+    ranks = {record.rank for record in records if record.rank is not None}
+    devices = {record.device.index for record in records if record.device and record.device.index is not None}
+    noun = "rank" if ranks else "GPU"
+    numbers = sorted(ranks or devices)
     firsts = [number for number in numbers if number - 1 not in numbers]
     lasts = [number for number in numbers if number + 1 not in numbers]
     runs = [str(first) if first == last else f"{first}–{last}" for first, last in zip(firsts, lasts, strict=True)]

@@ -8,7 +8,7 @@ from oomdoc.system.units import format_bytes
 
 
 def outcome(record: Record, need: str, is_too_large_to_index: bool) -> str:
-    """`need` is as `probe` would say it."""
+    """Say whether the script fits. `need` is what it needs, in the words that `probe` would use."""
     assert record.workload and record.peak
     job = record.workload
     name = job.target if record.options and record.options.module else PurePath(job.target).name
@@ -22,6 +22,7 @@ def outcome(record: Record, need: str, is_too_large_to_index: bool) -> str:
 
 
 def setting(knob: Knob, value: int | None) -> str:
+    """Write a value as the user would set it: `--batch-size 8` for a flag, `batch_size=8` in code."""
     return f"{knob.name} {value}" if knob.name.startswith("-") or knob.name == "batch" else f"{knob.name}={value}"
 
 

@@ -12,7 +12,7 @@ from oomdoc.system.units import format_bytes
 
 
 def section(record: Record, count: int, verbose: bool) -> Section:
-    """With the first `count` fixes."""
+    """Show the first `count` fixes and how to apply them, and say so if none is enough."""
     if record.fixes:
         yield heading(wording.fixes_title(record))
         yield from _table(record, record.fixes[:count])
@@ -29,7 +29,7 @@ def mark_of(fits: bool, is_close: bool, fit_mark: str = "✓") -> Text:
 
 
 def _table(record: Record, fixes: tuple[TriedFix, ...]) -> Section:
-    """A script's trials are too slow to search each fix's largest batch, so its table has no such column."""
+    """Lay out the fixes. A script's table has no largest batch, since its trials are too slow to search for each."""
     rows = [_row(fix, left_out.fit_mark(record)) for fix in fixes]
     if record.command == "fit":
         yield columns("wrlw", [[title, needs, mark, price] for title, needs, mark, _, price in rows])
@@ -59,7 +59,8 @@ def _how_to_apply(record: Record, hidden_count: int, verbose: bool) -> Section:
         yield indented(text("How to apply each: --verbose", "cyan"))
     elif first.arguments or first.own_settings:
         yield indented(text(f"For the first, {'add to your command' if first.arguments else 'set'}:", "cyan"))
-        for line in [shlex.join(first.arguments)] if first.arguments else first.code.splitlines():
+        lines = [shlex.join(first.arguments)] if first.arguments else first.code.splitlines()
+        for line in lines:
             yield indented(text(line.removeprefix("# with "), "bold cyan"), 4)
         yield indented(text(f"{confirmation} The others{others}: --verbose".lstrip(), "dim"))
     else:

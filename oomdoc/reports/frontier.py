@@ -26,8 +26,8 @@ def batch(point: FrontierPoint) -> str:
 
 
 def footnote(record: Record) -> str:
-    reasons = dict.fromkeys(_MARKS[each.limit] for each in points(record) if each.batch and each.limit in _MARKS)
+    reasons = dict.fromkeys(_MARKS[point.limit] for point in points(record) if point.batch and point.limit in _MARKS)
     sentences = [f"* Not set by memory: {'; '.join(reasons)}."] if reasons else []
-    if any(not each.batch and each.limit == "model" for each in points(record)):
+    if any(not point.batch and point.limit == "model" for point in points(record)):
         sentences.append(f"Refused: the model raises an error at that {axis(record)}.")
     return " ".join(sentences)

@@ -13,13 +13,13 @@ def items(record: Record) -> tuple[LeftOut, ...]:
 
 
 def fit_mark(record: Record) -> str:
-    """For a trial that fitted, which the real job may not."""
+    """Choose the mark for a trial that fitted: a question mark if the real job does more, and so may not fit."""
     return "?" if items(record) else "✓"
 
 
 def fit_command(record: Record) -> str:
     """The command that runs the file's own loop. Empty if it is not the loop that is missing."""
-    if not record.workload or all(each.kind in ("chance", "part") for each in items(record)):
+    if not record.workload or all(omission.kind in ("chance", "part") for omission in items(record)):
         return ""
     where = split_target((record.options or record.workload).target)[0]  # which is not shortened
     return shlex.join(["oomdoc", "fit", *([where] if where.endswith(".py") else ["-m", where])])

@@ -22,7 +22,7 @@ def escaped(text: str) -> str:
 
 def step_summary(results: Sequence[Result]) -> str:
     blocks = ["## GPU memory", check.tally(results)]
-    for result in sorted(results, key=lambda each: -each.exit_code):
+    for result in sorted(results, key=lambda result: -result.exit_code):
         blocks.append(f"### {check.mark(result)} {escaped(str(result.path))}")
         if isinstance(result, Unchecked):
             blocks.append(f"**Could not be checked.** {escaped(result.message)}")
@@ -32,7 +32,10 @@ def step_summary(results: Sequence[Result]) -> str:
 
 
 def annotation(result: Result, workspace: Path) -> str | None:
-    """A workflow command. GitHub shows it at the line if the file is named from the workspace."""
+    """Write the workflow command that annotates a result, or None if there is nothing to say.
+
+    GitHub shows it at the line if the file is named from the workspace.
+    """
     places: list[tuple[str | None, int | None]] = [(str(result.path), None)]
     if isinstance(result, Unchecked):
         return _command("error", "Could not check GPU memory", check.error(result), places, workspace)
@@ -65,7 +68,8 @@ def _details(result: Checked) -> Iterator[str]:
             cells = (check.label(row), *check.figures(row), row.detail or "")
             lines.append(f"| {' | '.join(map(escaped, cells))} |")
         yield "\n".join(lines)
-    if remarks := list(filter(None, [*result.comparison.warnings, *check.remarks(result), check.next_step(result)])):
+    sentences = [*result.comparison.warnings, *check.remarks(result), check.next_step(result)]
+    if remarks := list(filter(None, sentences)):
         yield "\n".join(f"- {escaped(remark)}" for remark in remarks)
 
 
@@ -75,16 +79,20 @@ def _row_text(row: Growth) -> str:
 
 
 def _command(level: str, title: str, message: str, places: list[tuple[str | None, int | None]], workspace: Path) -> str:
+    """Format a workflow command, at the first of `places` that is a file in the workspace."""
     properties = {"title": title}
     for file, line in places:
         if file and os.path.isfile(file) and Path(file).resolve().is_relative_to(workspace.resolve()):
             properties["file"] = Path(file).resolve().relative_to(workspace.resolve()).as_posix()
-            properties |= {"line": str(line)} if line else {}
+            if line:
+                properties["line"] = str(line)
             break
-    listed = ",".join(
-        f"{name}={_command_data(value).replace(':', '%3A').replace(',', '%2C')}" for name, value in properties.items()
-    )
+    listed = ",".join(f"{name}={_command_property(value)}" for name, value in properties.items())
     return f"::{level} {listed}::{_command_data(message)}"
+
+
+def _command_property(text: str) -> str:
+    return _command_data(text).replace(":", "%3A").replace(",", "%2C")
 
 
 def _command_data(text: str) -> str:

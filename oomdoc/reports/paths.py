@@ -15,7 +15,10 @@ _FAR_PLACE = re.compile(r"""(?<![\w./:])(?:\.\.)?/[^\s:'"`]*\.(?:py|ipynb)(?=:(?
 
 
 def with_short_paths(record: Record) -> Record:
-    """What `explain` reads may be from another computer, so its paths stay as they are. So does the command."""
+    """Copy a record with every path shortened, except in its options, which give the command.
+
+    What `explain` reads may be from another computer, so its paths stay as they are.
+    """
     if record.command == "explain":
         return record
     paths: set[str] = set()
@@ -30,29 +33,39 @@ def with_short_paths(record: Record) -> Record:
 
 
 def short_names(paths: Iterable[str]) -> dict[str, str]:
-    """A file under the working folder goes by its path from there; any other by as few last parts as tell it apart."""
+    """Map each path to a short name.
+
+    A file under the working folder goes by its path from there; any other by as few last parts as tell it apart.
+    """
     relative = {path: relative_path(path, os.curdir) if os.path.isabs(path) else path for path in paths}
-    distinct = {tuple(each.split("/")) for each in relative.values()}
+    distinct = {tuple(path.split("/")) for path in relative.values()}
 
     def shortest(path: str) -> str:
         parts = tuple(path.split("/"))
         if parts[0] != os.pardir and not os.path.isabs(path):
             return path
-        endings = (parts[-count:] for count in range(1, len(parts)))
-        unique = (ending for ending in endings if sum(other[-len(ending) :] == ending for other in distinct) == 1)
-        return "/".join(next(unique, parts))
+        for count in range(1, len(parts)):
+            ending = parts[-count:]
+            alike = [other for other in distinct if other[-count:] == ending]
+            if len(alike) == 1:
+                return "/".join(ending)
+        return path
 
-    return {path: shortest(each) for path, each in relative.items()}
+    return {path: shortest(from_here) for path, from_here in relative.items()}
 
 
 def within(place: str, width: int) -> str:
-    """For a table: without the folders that there is no room for."""
+    """Fit a `file:line` into a table's column, by dropping the folders that there is no room for."""
     parts = place.split("/")
     shorter = ("/".join(["…", *parts[start:]]) for start in range(1, len(parts)))
-    return next((each for each in (place, *shorter, parts[-1]) if len(each) <= width), "…" + parts[-1][1 - width :])
+    for form in (place, *shorter, parts[-1]):
+        if len(form) <= width:
+            return form
+    return "…" + parts[-1][1 - width :]
 
 
 def _with_paths(value: Any, change: Callable[[str], str], key: str = "") -> Any:
+    """Copy a record, or its field called `key`, with `change` applied to each path, those in sentences too."""
     if key == "options":
         return value
     if dataclasses.is_dataclass(value):

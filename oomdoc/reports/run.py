@@ -22,6 +22,10 @@ class _Layout(NamedTuple):
 
 
 _VERBOSE = _Layout(len(CATEGORIES), 12, 10)
+_VERBOSE_LAYER_ROWS = 15
+_VERBOSE_TENSOR_ROWS = 10
+_SETUP_CATEGORY_ROWS = 3  # for a peak before the first step, whose table is followed by that of the steps
+# From the fullest to the barest. The first that fits on one screen is shown.
 _LAYOUTS = (
     _Layout(5, 3, 3),
     _Layout(4, 3, 2),
@@ -32,7 +36,8 @@ _LAYOUTS = (
 
 
 def report(record: Record, verbose: bool) -> Section:
-    return first_that_fits(_laid_out(record, each, verbose) for each in ([_VERBOSE] if verbose else _LAYOUTS))
+    layouts = [_VERBOSE] if verbose else _LAYOUTS
+    return first_that_fits(_laid_out(record, layout, verbose) for layout in layouts)
 
 
 def _laid_out(record: Record, layout: _Layout, verbose: bool) -> Section:
@@ -45,19 +50,22 @@ def _laid_out(record: Record, layout: _Layout, verbose: bool) -> Section:
     yield from sections.failed_request(record)
     yield from _cards(record) if record.rank is None else _ranks(record)
     in_the_steps = wording.in_the_steps(record)
-    yield from sections.categories(record, verbose, min(3, layout.categories) if in_the_steps else layout.categories)
     if in_the_steps:
+        yield from sections.categories(record, verbose, min(_SETUP_CATEGORY_ROWS, layout.categories))
         yield from sections.categories(in_the_steps, verbose, layout.categories)
+    else:
+        yield from sections.categories(record, verbose, layout.categories)
     yield from sections.holders(record, layout.holders)
     if layout.has_sparkline and record.run:
         yield from sections.sparkline("Allocated over the steps, after forward", record.run.timeline)
     if verbose:
         yield from sections.lines(record, layout.lines)
-        yield from sections.modules(record, 15)
-        yield from sections.tensors(record, 10)
+        yield from sections.modules(record, _VERBOSE_LAYER_ROWS)
+        yield from sections.tensors(record, _VERBOSE_TENSOR_ROWS)
     elif all(finding.kind == "card_full" for finding in record.findings):  # any other finding has its own line
         is_one_call = len(record.lines) == 1 and record.modules  # such as trainer.train()
-        yield from (sections.modules if is_one_call else sections.lines)(record, layout.lines)
+        table = sections.modules if is_one_call else sections.lines
+        yield from table(record, layout.lines)
     yield from sections.notes(record)
     if remarks := " ".join(wording.run_remarks(record)):
         yield text(remarks, "dim")
@@ -70,8 +78,8 @@ def _cards(record: Record) -> Section:
     rows = []
     for card in (record, *record.others):
         if card.device and card.peak:
-            parts = [each for each in card.categories if each.bytes and each.name not in ("cache", "context")]
-            largest = ", ".join(f"{each.name} {format_bytes(each.bytes)}" for each in parts[:2])
+            parts = [part for part in card.categories if part.bytes and part.name not in ("cache", "context")]
+            largest = ", ".join(f"{part.name} {format_bytes(part.bytes)}" for part in parts[:2])
             state = "ran out: " if card.fits is False else ""
             rows.append((card.device.index or 0, format_bytes(card.peak.device_bytes), state + largest))
     yield columns("lrw", [(f"cuda:{index}", *figures) for index, *figures in sorted(rows)])
@@ -80,9 +88,8 @@ def _cards(record: Record) -> Section:
 def _ranks(record: Record) -> Section:
     if record.others:
         yield heading(f"Ranks; the rest of this report is about rank {record.rank}")
-        yield columns(
-            "lrw", [list(_rank_row(each)) for each in sorted([record, *record.others], key=lambda each: each.rank or 0)]
-        )
+        ranks = sorted([record, *record.others], key=lambda member: member.rank or 0)
+        yield columns("lrw", [list(_rank_row(member)) for member in ranks])
 
 
 def _rank_row(record: Record) -> Iterator[str]:

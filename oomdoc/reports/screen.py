@@ -7,11 +7,13 @@ from rich.text import Text
 
 from oomdoc.reports.sections import Section
 
-_COLUMNS, _LINES = 80, 24
+# A standard terminal's size.
+_COLUMNS = 80
+_LINES = 24
 
 
 def first_that_fits(roomiest_first: Iterable[Section]) -> Section:
-    """Or else the last."""
+    """Choose the first form of a report that fits on one screen, or else the last."""
     ruler = Console(width=_COLUMNS, force_jupyter=False)
     for section in roomiest_first:
         parts = list(section)
@@ -21,7 +23,7 @@ def first_that_fits(roomiest_first: Iterable[Section]) -> Section:
 
 
 def in_sequence(paragraphs: Iterable[Iterable[RenderableType]], is_spaced: bool) -> Section:
-    """Without the empty ones."""
+    """Chain the paragraphs that are not empty, with blank lines between them if `is_spaced`."""
     for index, paragraph in enumerate(filter(None, map(list, paragraphs))):
         if index and is_spaced:
             yield Text()

@@ -1,6 +1,7 @@
 """The parts that terminal reports are made of. Users' text only ever enters as `Text`, never as markup."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from rich.console import RenderableType
 from rich.padding import Padding
@@ -14,9 +15,17 @@ from oomdoc.system.units import first_few, format_bytes, format_shape
 
 Section = Iterator[RenderableType]
 
+# Widths, in a terminal's character cells. They are chosen so that each table fits in 80.
 _BAR_CELLS = 12
 _SPARK_CELLS = 48
 _ROW_CELLS = 64  # of 80, after the indent, the gaps and a figure
+_LEAST_LAYER_CELLS = 12
+_HOLDER_CELLS = 24
+_LAYER_PLACE_CELLS = 26  # for a `file:line`, as are the next two
+_LINE_PLACE_CELLS = 30
+_HOLDER_PLACE_CELLS = 22
+
+_LEAST_CATEGORY_SHARE = 0.02  # of the peak. Without --verbose, a smaller category joins "the rest"; a judgement
 
 
 def text(content: str, style: str = "") -> Text:
@@ -53,7 +62,8 @@ def columns(alignments: str, rows: Sequence[Sequence[Text | str]]) -> Padding:
 
 
 def bar(share: float) -> Text:
-    whole, eighths = divmod(round(min(max(share, 0), 1) * _BAR_CELLS * 8), 8)
+    share = min(max(share, 0), 1)
+    whole, eighths = divmod(round(share * _BAR_CELLS * 8), 8)
     return Text(("█" * whole + " ▏▎▍▌▋▊▉"[eighths]).ljust(_BAR_CELLS)[:_BAR_CELLS], style="cyan")
 
 
@@ -62,8 +72,12 @@ def shortened(name: str, width: int) -> str:
 
 
 def headline(record: Record) -> Section:
-    bad_mark = ("!", "yellow") if record.fits or record.close_call else ("✗", "red")
-    mark, colour = ("✓", "green") if wording.is_good_news(record) else bad_mark
+    if wording.is_good_news(record):
+        mark, colour = "✓", "green"
+    elif record.fits or record.close_call:
+        mark, colour = "!", "yellow"
+    else:
+        mark, colour = "✗", "red"
     yield hanging(Text(mark, style=f"bold {colour}"), text(wording.verdict(record), "bold"))
     if subtitle := wording.subtitle(record):
         yield indented(text(subtitle, "dim"))
@@ -74,8 +88,9 @@ def categories(record: Record, verbose: bool, count: int = 5) -> Section:
         return
     total_bytes = record.peak.device_bytes or 1
     yield heading(wording.categories_title(record))
-    shown = [part for part in record.categories if part.bytes and (verbose or part.bytes >= 0.02 * total_bytes)]
-    shown = shown if verbose else shown[:count]
+    shown = [part for part in record.categories if part.bytes]
+    if not verbose:
+        shown = [part for part in shown if part.bytes >= _LEAST_CATEGORY_SHARE * total_bytes][:count]
     parts = [(part.name, part.bytes, wording.CATEGORY_MEANINGS.get(part.name, "")) for part in shown]
     if rest := [part for part in record.categories if part.bytes and part not in shown]:
         names = first_few([part.name for part in rest])
@@ -93,9 +108,9 @@ def modules(record: Record, count: int) -> Section:
     shown = record.modules[:count]
     if not shown:
         return
-    shapes = [f"{format_shape(each.shape)} {each.dtype}" if each.shape is not None else "" for each in shown]
-    places = [within(wording.place(each.file, each.line), 26) for each in shown]
-    name_cells = max(12, _ROW_CELLS - max(map(len, shapes)) - max(map(len, places)))
+    shapes = [f"{format_shape(module.shape)} {module.dtype}" if module.shape is not None else "" for module in shown]
+    places = [within(wording.place(module.file, module.line), _LAYER_PLACE_CELLS) for module in shown]
+    name_cells = max(_LEAST_LAYER_CELLS, _ROW_CELLS - max(map(len, shapes)) - max(map(len, places)))
     rows = [
         (shortened(module.name, name_cells), format_bytes(module.bytes), shape, text(place, "dim"))
         for module, shape, place in zip(shown, shapes, places, strict=True)
@@ -108,7 +123,7 @@ def lines(record: Record, count: int) -> Section:
     shown = record.lines[:count]
     if not shown:
         return
-    places = [within(wording.place(use.file, use.line), 30) for use in shown]
+    places = [within(wording.place(use.file, use.line), _LINE_PLACE_CELLS) for use in shown]
     code_cells = _ROW_CELLS - max(map(len, places))
     rows = []
     for use, place in zip(shown, places, strict=True):
@@ -138,9 +153,11 @@ def holders(record: Record, count: int) -> Section:
     shown = record.holders[:count]
     if not shown:
         return
-    names = [evidence.holder_name(each) for each in shown]
-    names = [name if len(name) <= 24 else shortened(name.partition(" in ")[0], 24) for name in names]
-    places = [within(wording.place(each.file, each.line), 22) for each in shown]
+    names = [evidence.holder_name(holder) for holder in shown]
+    names = [
+        name if len(name) <= _HOLDER_CELLS else shortened(name.partition(" in ")[0], _HOLDER_CELLS) for name in names
+    ]
+    places = [within(wording.place(holder.file, holder.line), _HOLDER_PLACE_CELLS) for holder in shown]
     rows = [
         (name, format_bytes(holder.bytes), evidence.holder_contents(holder), text(place, "dim"))
         for holder, name, place in zip(shown, names, places, strict=True)
@@ -170,15 +187,17 @@ def finding(found: Finding, brief: bool = False) -> Section:
 
 
 def sparkline(title: str, timeline: Timeline | None) -> Section:
-    """Allocated memory over time, in one line."""
+    """Draw allocated memory over time, in one line."""
     if not timeline or len(timeline.positions) < 3 or not timeline.series:
         return
     totals = [sum(values) for values in zip(*(series.bytes for series in timeline.series), strict=False)]
     if not totals:
         return
     cells = min(_SPARK_CELLS, len(totals))
-    heights = [max(totals[i * len(totals) // cells : (i + 1) * len(totals) // cells]) for i in range(cells)]
-    spark = "".join("▁▂▃▄▅▆▇█"[max(0, height) * 7 // max(*totals, 1)] for height in heights)
+    edges = [cell * len(totals) // cells for cell in range(cells + 1)]
+    heights = [max(totals[start:end]) for start, end in pairwise(edges)]
+    top_bytes = max(*totals, 1)
+    spark = "".join("▁▂▃▄▅▆▇█"[max(0, height) * 7 // top_bytes] for height in heights)
     yield heading(title)
     summary = f"{format_bytes(totals[0])} → {format_bytes(totals[-1])}"
     yield columns("lw", [(Text(spark, style="cyan"), summary)])

@@ -9,8 +9,12 @@ from oomdoc.system.units import format_bytes
 
 Layer = tuple[tuple[str, ...], int]  # the parts of its name, and its own bytes
 
+# These are all judgements of what makes a ranking worth reading.
 _DOMINANT_SHARE = 0.7  # a part that holds this much says little, so its own parts are ranked instead
-_LEAST_BLOCKS, _MANY_BLOCKS = 3, 8
+_LEAST_BLOCKS = 3  # numbered children, for them to count as one repeated block
+_MANY_BLOCKS = 8  # enough to leave the largest out when they are compared
+_SEARCHED_STAGES = 3  # the largest, in which repeated blocks are looked for
+_LEAST_SHOWN_SHARE = 0.005  # less would print as 0%
 _LEAST_LIKENESS = 0.7  # of the smallest block's bytes to the largest's; else they are stages, and are ranked apart
 
 
@@ -27,48 +31,55 @@ class Ranking:
     parts: tuple[Part, ...]
 
     def sentence(self, width: int) -> str:
-        """With as many parts as there is room for."""
-        said = [f"{each.name} {each.share:.0%}" for each in self.parts if each.share >= 0.005]
-        forms = (f"{self.title}: {', '.join(said[:count])}" for count in range(len(said), 0, -1))
-        return next((each for each in forms if len(each) <= width), f"{self.title}: {', '.join(said[:1])}")
+        """Put the ranking on one line, with as many parts as there is room for, and at least one."""
+        shown = [f"{part.name} {part.share:.0%}" for part in self.parts if part.share >= _LEAST_SHOWN_SHARE]
+        for count in range(len(shown), 1, -1):
+            line = f"{self.title}: {', '.join(shown[:count])}"
+            if len(line) <= width:
+                return line
+        return f"{self.title}: {', '.join(shown[:1])}"
 
 
 def rankings(record: Record) -> list[Ranking]:
-    """The stages; then, if some are repeated blocks, the parts of the largest of those."""
-    layers = [(tuple(each.name.split(".")), each.bytes) for each in record.modules if each.bytes > 0]
+    """Rank the stages and then, if some are repeated blocks, the parts of the largest of those."""
+    layers = [(tuple(module.name.split(".")), module.bytes) for module in record.modules if module.bytes > 0]
     stages = _stages(layers)
-    if not any(len(each) > 1 for each in stages.values()):  # so the list of layers says it all
+    if not any(len(members) > 1 for members in stages.values()):  # so the list of layers says it all
         return []
     title = f"By stage, of {format_bytes(_bytes_of(layers))} in layers"
     found = [Ranking(title, _ranked(stages))] if len(stages) > 1 else []
-    largest = sorted(stages, key=lambda each: -_bytes_of(stages[each]))[:3]
-    return found + [ranking for each in largest for ranking in _inside_blocks(each, stages[each])][:1]
+    largest_first = sorted(stages, key=lambda stage: -_bytes_of(stages[stage]))
+    for stage in largest_first[:_SEARCHED_STAGES]:
+        if inside := _inside_blocks(stage, stages[stage]):
+            return [*found, inside]
+    return found
 
 
 def _stages(layers: Sequence[Layer]) -> dict[tuple[str, ...], list[Layer]]:
+    """Group the layers by stage, splitting the largest group again for as long as it holds most of the bytes."""
     name: tuple[str, ...] = ()
     stages = {name: list(layers)}
     while layers and name[-1:] != ("*",) and any(len(parts) > len(name) for parts, _ in stages[name]):
         stages |= _children(name, stages.pop(name))
-        name = max(stages, key=lambda each: _bytes_of(stages[each]))
+        name = max(stages, key=lambda stage: _bytes_of(stages[stage]))
         if _bytes_of(stages[name]) < _DOMINANT_SHARE * _bytes_of(layers):
             break
     return stages
 
 
 def _children(name: tuple[str, ...], layers: Sequence[Layer]) -> dict[tuple[str, ...], list[Layer]]:
-    """One level down. Blocks that are alike count as one child, `*`."""
+    """Group a stage's layers by the next part of their names. Blocks that are alike count as one child, `*`."""
     children: dict[tuple[str, ...], list[Layer]] = defaultdict(list)
     for layer in layers:
         children[layer[0][: len(name) + 1]].append(layer)
     blocks = _blocks(children)
-    sizes = sorted(_bytes_of(children[each]) for each in blocks)
+    sizes = sorted(_bytes_of(children[block]) for block in blocks)
     # Part way through backward, some blocks have let go already, so the smaller half is not looked at.
     if len(blocks) >= _MANY_BLOCKS:
         sizes.pop()  # nor the one that is running, which holds all the temporaries
     if len(blocks) >= _LEAST_BLOCKS and sizes[len(blocks) // 2] >= _LEAST_LIKENESS * sizes[-1]:
         all_blocks = (*name, "*")
-        children[all_blocks] = [layer for each in blocks for layer in children.pop(each)]
+        children[all_blocks] = [layer for block in blocks for layer in children.pop(block)]
     return dict(children)
 
 
@@ -81,29 +92,38 @@ def _blocks(children: dict[tuple[str, ...], list[Layer]]) -> list[tuple[str, ...
     ]
 
 
-def _inside_blocks(stage: tuple[str, ...], layers: Sequence[Layer]) -> list[Ranking]:
-    """The parts of the first numbered blocks in a stage, summed over those blocks."""
-    depth = len(stage) - (stage[-1] == "*")
-    lists: Counter[tuple[str, ...]] = Counter()
-    for parts, size in layers:
-        if (at := next((at for at in range(depth, len(parts) - 1) if parts[at].isdigit()), None)) is not None:
-            lists[parts[:at]] += size
-    owner = max(lists, key=lists.__getitem__, default=stage)
-    at, numbers = len(owner), set()
+def _inside_blocks(stage: tuple[str, ...], layers: Sequence[Layer]) -> Ranking | None:
+    """Rank the parts of a stage's numbered blocks, summed over those blocks. None without two blocks and two parts."""
+    container = _largest_container(stage, layers)
+    depth = len(container)
+    numbers = set()
     inside: dict[tuple[str, ...], list[Layer]] = defaultdict(list)
     for parts, size in layers:
-        if parts[:at] == owner and len(parts) > at + 1 and parts[at].isdigit():
-            numbers.add(parts[at])
-            inside[parts[at + 1 : at + 2]].append((parts, size))
+        if parts[:depth] == container and len(parts) > depth + 1 and parts[depth].isdigit():
+            numbers.add(parts[depth])
+            inside[(parts[depth + 1],)].append((parts, size))
     if len(numbers) < 2 or len(inside) < 2:
-        return []
-    return [Ranking(f"In {'.'.join([*owner, '*'])} ({len(numbers)} blocks)", _ranked(inside))]
+        return None
+    return Ranking(f"In {'.'.join([*container, '*'])} ({len(numbers)} blocks)", _ranked(inside))
+
+
+def _largest_container(stage: tuple[str, ...], layers: Sequence[Layer]) -> tuple[str, ...]:
+    """Name the outermost list of numbered blocks in a stage; among several, the one that holds most."""
+    first_depth = len(stage) - 1 if stage[-1] == "*" else len(stage)
+    sizes: Counter[tuple[str, ...]] = Counter()
+    for parts, size in layers:
+        for depth in range(first_depth, len(parts) - 1):
+            if parts[depth].isdigit():
+                sizes[parts[:depth]] += size
+                break
+    return max(sizes, key=sizes.__getitem__, default=stage)
 
 
 def _ranked(groups: dict[tuple[str, ...], list[Layer]]) -> tuple[Part, ...]:
-    total_bytes = sum(map(_bytes_of, groups.values()))
-    parts = (Part(".".join(name), _bytes_of(each), _bytes_of(each) / total_bytes) for name, each in groups.items())
-    return tuple(sorted(parts, key=lambda each: -each.bytes))
+    sizes = {name: _bytes_of(layers) for name, layers in groups.items()}
+    total_bytes = sum(sizes.values())
+    parts = (Part(".".join(name), size, size / total_bytes) for name, size in sizes.items())
+    return tuple(sorted(parts, key=lambda part: -part.bytes))
 
 
 def _bytes_of(layers: Sequence[Layer]) -> int:

@@ -10,8 +10,9 @@ from oomdoc.record.schema import Record
 from oomdoc.reports.paths import with_short_paths
 from oomdoc.system.errors import UsageError
 
-_WIDTH = 80
-_NARROWEST = 20
+_DEFAULT_CELLS = 80  # a standard terminal's width
+_NARROWEST_CELLS = 20  # a console that claims less is not believed
+_WIDEST_CELLS = 100  # a judgement: longer lines are hard to read
 _MODULES = {"probe": "examination", "fit": "examination", "run": "run", "explain": "explain"}  # by command
 
 
@@ -24,14 +25,14 @@ def render(record: Record, verbose: bool = False) -> Group:
 
 def console_for(to_stderr: bool) -> Console:
     console = Console(stderr=to_stderr, highlight=False)
-    if console.width < _NARROWEST:  # as with COLUMNS=0, where there is no terminal to measure
-        console.width = _WIDTH
+    if console.width < _NARROWEST_CELLS:  # as with COLUMNS=0, where there is no terminal to measure
+        console.width = _DEFAULT_CELLS
     return console
 
 
 def show(renderable: object, to_stderr: bool = False) -> None:
     console = console_for(to_stderr)
-    console.width = min(console.width, 100)
+    console.width = min(console.width, _WIDEST_CELLS)
     with console.capture() as capture:
         console.print(renderable, crop=False)
     console.file.write("".join(line.rstrip() + "\n" for line in capture.get().splitlines()))
@@ -39,7 +40,7 @@ def show(renderable: object, to_stderr: bool = False) -> None:
 
 
 def display(record: Record) -> None:
-    """In the notebook if there is one, or else on standard error."""
+    """Show a report in the notebook if there is one, or else on standard error."""
     if "IPython" in sys.modules and sys.modules["IPython"].get_ipython():
         sys.modules["IPython"].display.display(record)
     else:
@@ -55,12 +56,12 @@ def plain(parts: Group) -> str:
 
 
 def as_html(record: Record) -> str:
-    """The same report as a fragment for a notebook."""
+    """Render the terminal's report as a fragment for a notebook."""
     frame = '<pre style="font-family:monospace;line-height:1.25">{code}</pre>'
     return _recorded(render(record)).export_html(inline_styles=True, code_format=frame)
 
 
 def _recorded(parts: Group) -> Console:
-    console = Console(file=io.StringIO(), width=_WIDTH, record=True, force_jupyter=False)
+    console = Console(file=io.StringIO(), width=_DEFAULT_CELLS, record=True, force_jupyter=False)
     console.print(parts, crop=False)
     return console

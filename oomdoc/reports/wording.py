@@ -1,6 +1,7 @@
 """Sentences that every kind of report shares."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Iterator
 
@@ -46,16 +47,20 @@ _PHASES = {
     "backward": "in backward",
     "optimizer": "in the optimizer's step",
 }
+_NOTABLE_SAMPLE_RATIO = 2  # of a sample's cost to its own size, from which the report gives it; a judgement
+_USUAL_SIZE_MULTIPLE = 8  # sizes in steps no larger than this are mentioned only with --verbose; a judgement
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Users' text without the characters that a terminal would obey."""
+    """Replace the characters in users' text that a terminal would obey."""
     return _CONTROL_CHARACTERS.sub("\ufffd", text)
 
 
 def place(file: str | None, line: int | None) -> str:
-    return "" if not file else f"{file}:{line}" if line else file
+    if not file:
+        return ""
+    return f"{file}:{line}" if line else file
 
 
 def is_good_news(record: Record) -> bool:
@@ -119,7 +124,7 @@ def engine_label(record: Record) -> str:
 
 
 def is_dump(record: Record) -> bool:
-    """A snapshot with no history shows the state when it was dumped, which need not be the peak."""
+    """Whether this is a snapshot with no history. It shows the state at the dump, which need not be the peak."""
     return record.command == "explain" and not record.timeline
 
 
@@ -133,13 +138,14 @@ def moment(record: Record) -> str:
 
 def categories_title(record: Record) -> str:
     assert record.peak
-    peak, when = record.peak, moment(record)
+    peak = record.peak
+    when = moment(record)
     phase = f" ({_PHASES.get(peak.phase, peak.phase)})" if peak.phase else ""
     return f"Where the {format_bytes(peak.device_bytes)} goes, {when}{phase}"
 
 
 def in_the_steps(record: Record) -> Record | None:
-    """Where the peak came before the first step: the record as it would be with the highest point of the steps."""
+    """Copy a record with the highest point of the steps as its peak. None unless its peak came before the steps."""
     if not record.steps_peak:
         return None
     return dataclasses.replace(record, peak=record.steps_peak, categories=record.steps_categories)
@@ -147,7 +153,7 @@ def in_the_steps(record: Record) -> Record | None:
 
 def other_models(record: Record) -> str:
     models = record.workload.models if record.workload else ()
-    named = [f"{each.name} ({format_count(each.parameters)} parameters)" for each in models]
+    named = [f"{model.name} ({format_count(model.parameters)} parameters)" for model in models]
     return f"Other models on the card: {first_few(named)}." if named else ""
 
 
@@ -158,7 +164,12 @@ def ceilings(record: Record, verbose: bool) -> list[tuple[str, str, str]]:
         return []
     if record.command == "fit":
         return _script_ceilings(found, workload, verbose)
-    side = "size" if len(workload.size or ()) > 1 else "prompt" if _new_tokens(record) else "length"
+    if len(workload.size or ()) > 1:
+        side = "size"
+    elif _new_tokens(record):
+        side = "prompt"
+    else:
+        side = "length"
     rows = [(f"Largest batch{_at_size(workload.size)}", f"{found.batch or 'none'}", _batch_remark(found))]
     if workload.size:
         name = f"Largest {side} at batch {workload.batch}"
@@ -182,11 +193,13 @@ def sample_cost(record: Record) -> str:
     peak, workload = record.peak, record.workload
     if not peak or not workload or peak.bytes_per_sample is None or peak.fixed_bytes is None:
         return ""
-    parts = max(1, record.options.accumulate) if record.options else 1
-    times = peak.bytes_per_sample * -(-(workload.batch or 1) // parts) / (workload.input_bytes or 1)
-    is_telling = workload.input_bytes and times >= 2 and workload.sample != "sequence"
+    micro_batches = max(1, record.options.accumulate) if record.options else 1
+    samples_at_once = math.ceil((workload.batch or 1) / micro_batches)
+    times = peak.bytes_per_sample * samples_at_once / (workload.input_bytes or 1)
+    is_telling = workload.input_bytes and times >= _NOTABLE_SAMPLE_RATIO and workload.sample != "sequence"
     own = f", {times:,.0f}× its own size" if is_telling else ""
-    cost, fixed = format_bytes(peak.bytes_per_sample), format_bytes(peak.fixed_bytes)
+    cost = format_bytes(peak.bytes_per_sample)
+    fixed = format_bytes(peak.fixed_bytes)
     return f"Each {workload.sample} costs {cost}{own}; {fixed} is fixed."
 
 
@@ -233,25 +246,24 @@ def _batch_remark(ceilings: Ceilings) -> str:
         return "even batch 1 does not fit"
     if ceilings.batch_limit in _LIMITS:
         return _LIMITS[ceilings.batch_limit]
-    return (
-        f"{ceilings.safe_batch} leaves a safe margin"
-        if 0 < (ceilings.safe_batch or 0) < ceilings.batch
-        else "with no margin"
-    )
+    if 0 < (ceilings.safe_batch or 0) < ceilings.batch:
+        return f"{ceilings.safe_batch} leaves a safe margin"
+    return "with no margin"
 
 
 def _size_remark(ceilings: Ceilings, verbose: bool) -> str:
     if not ceilings.size:
         return "no size that the model takes fits"
     multiple = ceilings.size_multiple or 1
-    steps = f", in steps of {multiple}" if multiple > (1 if verbose else 8) else ""
+    steps = f", in steps of {multiple}" if multiple > (1 if verbose else _USUAL_SIZE_MULTIPLE) else ""
     return _LIMITS.get(ceilings.size_limit or "", "set by memory") + steps
 
 
 def _job(record: Record) -> str:
     assert record.workload
     batch, size = record.workload.batch, record.workload.size
-    if (new_tokens := _new_tokens(record)) and size and len(size) == 1:
+    new_tokens = _new_tokens(record)
+    if new_tokens and size and len(size) == 1:
         return f"Batch {batch} of {size[0]}+{new_tokens} tokens"
     return f"Batch {batch}{_at_size(size)}"
 
@@ -261,7 +273,9 @@ def _new_tokens(record: Record) -> int | None:
 
 
 def _at_size(size: tuple[int, ...] | None) -> str:
-    return "" if not size else f" at length {size[0]}" if len(size) == 1 else f" at {format_shape(size)}"
+    if not size:
+        return ""
+    return f" at length {size[0]}" if len(size) == 1 else f" at {format_shape(size)}"
 
 
 def _is_too_large_to_index(record: Record) -> bool:
@@ -269,6 +283,7 @@ def _is_too_large_to_index(record: Record) -> bool:
 
 
 def _need(record: Record) -> str:
+    """Say what the job takes or needs, as the rest of a sentence that starts with the job."""
     assert record.peak
     peak = record.peak
     if record.fits and left_out.items(record):
@@ -311,13 +326,14 @@ def _run_verdict(record: Record) -> str:
         if run.ended_in_validation:
             return f"Out of memory in evaluation, after {steps} of training.{card}"
         step = record.failure and record.failure.step
-        return f"Out of memory{f' in step {step:,}' if step and run.steps else ''}.{card}"
+        when = f" in step {step:,}" if step and run.steps else ""
+        return f"Out of memory{when}.{card}"
     if not record.peak and run.ended == "error":
         return "The script failed, and no GPU memory was measured."
     if not record.peak:
         return "The script put nothing on the GPU, so there is nothing to report."
     peak = format_bytes(record.peak.device_bytes)
-    faults = sum(not finding.caution for finding in record.findings)
+    faults = len([finding for finding in record.findings if not finding.caution])
     if faults:
         return f"{counted(faults, 'memory problem')} in {steps}; the peak was {peak}.{card}"
     if run.ended == "error":

@@ -21,16 +21,14 @@ _SCRIPTS = ("timeline.js", "icicle.js")
 
 def page(record: Record) -> str:
     script = _static(_SCRIPTS)
-    content = (
-        _templates()
-        .get_template("page.html")
-        .render(
-            record=with_short_paths(record),
-            max_full_others=MAX_FULL_OTHERS,
-            style=_static(_STYLES),
-            script=script,
-            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        )
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    template = _templates().get_template("page.html")
+    content = template.render(
+        record=with_short_paths(record),
+        max_full_others=MAX_FULL_OTHERS,
+        style=_static(_STYLES),
+        script=script,
+        script_hash=script_hash,
     )
     return wording.printable(content)
 

@@ -33,6 +33,7 @@ class Breakdown:
 
 
 def share(part: float, whole: float) -> float:
+    """Divide a part by its whole, keeping the result between 0 and 1."""
     return min(max(part / whole, 0.0), 1.0) if whole > 0 else 0.0
 
 

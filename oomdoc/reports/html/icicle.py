@@ -39,12 +39,14 @@ def title(record: Record) -> str:
 
 
 def icicles(record: Record) -> list[Icicle]:
-    """Only the trees that hold something. A script's reader thinks in lines, and a model's in layers."""
+    """Lay out the trees that hold something. A model's layers come first, and a script's lines."""
     if not record.peak:  # a message's line is where it failed, not what held memory
         return []
     roots = [("layer", trees.by_layer(record)), ("line", trees.by_line(record))]
+    if record.command != "probe":
+        roots.reverse()
     found = []
-    for by, root in roots if record.command == "probe" else reversed(roots):
+    for by, root in roots:
         if root.children:
             cells = list(_cells(root, root.bytes, depth=0, start_bytes=0, colour=None))
             deepest = max(cell.depth for cell in cells if cell.size >= _VISIBLE_SHARE)

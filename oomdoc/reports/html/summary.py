@@ -55,11 +55,11 @@ def name_of(other: Record) -> str:
 
 
 def side_by_side(record: Record) -> list[Record]:
-    """The cards or ranks of one job, in their own order."""
-    measured = [each for each in (record, *record.others) if each.peak and each.device]
+    """List the records of one job's cards or ranks, in their own order. Empty unless there are several."""
+    measured = [member for member in (record, *record.others) if member.peak and member.device]
     if record.command == "explain" or len(measured) < 2:
         return []
-    return sorted(measured, key=lambda each: (each.rank or 0, (each.device and each.device.index) or 0))
+    return sorted(measured, key=lambda member: (member.rank or 0, (member.device and member.device.index) or 0))
 
 
 def ceilings(record: Record) -> list[Ceiling]:
@@ -68,18 +68,16 @@ def ceilings(record: Record) -> list[Ceiling]:
     if not found or not workload:
         return []
     tried = sorted(found.tried, key=lambda point: (point.batch, point.size or ()))
-    by_batch = [
-        _trial(each, str(each.batch), each.batch == found.batch) for each in tried if each.size == workload.size
-    ]
+    at_own_size = [point for point in tried if point.size == workload.size]
+    at_own_batch = [point for point in tried if point.batch == workload.batch]
+    by_batch = [_trial(point, str(point.batch), point.batch == found.batch) for point in at_own_size]
     by_size = [
-        _trial(each, format_shape(each.size), each.size == found.size)
-        for each in tried
-        if each.batch == workload.batch and each.size
+        _trial(point, format_shape(point.size), point.size == found.size) for point in at_own_batch if point.size
     ]
     rows = wording.ceilings(record, verbose=True)
     has_batch_row = record.command != "fit" or workload.batch_knob
-    trials = [by_batch, by_size] if has_batch_row else [by_size]
-    return [Ceiling(*row, each) for row, each in zip(rows, trials, strict=False)]
+    trials_by_row = [by_batch, by_size] if has_batch_row else [by_size]
+    return [Ceiling(*row, trials) for row, trials in zip(rows, trials_by_row, strict=False)]
 
 
 def script_command(record: Record) -> str:
@@ -91,8 +89,11 @@ def script_command(record: Record) -> str:
 
 def knobs(record: Record) -> list[str]:
     """How `fit` set the batch and the size."""
-    job, sentences = record.workload, []
-    for name, knob in (("batch", job.batch_knob), ("size", job.size_knob)) if job else ():
+    job = record.workload
+    if not job:
+        return []
+    sentences = []
+    for name, knob in (("batch", job.batch_knob), ("size", job.size_knob)):
         if knob:
             lines = "".join(f", {line}" for line in knob.other_lines)
             at = f" at {wording.place(knob.file, knob.line)}{lines}" if knob.file else ""
@@ -108,7 +109,8 @@ def _trial(point: TrialPoint, value: str, is_ceiling: bool) -> Trial:
 
 def peak_figures(record: Record) -> list[tuple[str, str]]:
     """The peak under the names that PyTorch and nvidia-smi give it."""
-    if not (peak := record.peak):
+    peak = record.peak
+    if not peak:
         return []
     figures = [("Allocated", format_bytes(peak.allocated_bytes)), ("Reserved", format_bytes(peak.reserved_bytes))]
     if peak.needs_bytes and record.fits:  # otherwise it is the headline's figure
@@ -120,7 +122,8 @@ def peak_figures(record: Record) -> list[tuple[str, str]]:
 
 
 def failure_figures(record: Record) -> list[tuple[str, str]]:
-    if not (failure := record.failure):
+    failure = record.failure
+    if not failure:
         return []
     sizes = {
         "Asked for": failure.requested_bytes,

@@ -10,10 +10,11 @@ from oomdoc.record.schema import Record, Timeline
 from oomdoc.reports.html.bars import limit_of, share
 from oomdoc.system.units import format_bytes
 
+# These two are judgements, which trade a chart's detail against the page's size.
 MAX_POINTS = 600
 _MAX_PHASES = 200
 _VIEW_UNITS = 1000  # the SVG's width and height
-_HEADROOM = 1.14  # for the peak's label
+_HEADROOM = 1.14  # times the highest point, to leave room for the peak's label
 _FARTHEST_LIMIT = 5  # times the highest point; a limit further up would flatten the chart
 
 
@@ -56,8 +57,9 @@ class Chart:
 
 
 def charts(record: Record) -> list[Chart]:
-    timelines = (record.run and record.run.timeline, record.timeline)
-    return [_chart(record, each) for each in timelines if each and each.series and len(set(each.positions)) > 1]
+    over_steps = record.run.timeline if record.run else None
+    present = filter(None, (over_steps, record.timeline))
+    return [_chart(record, timeline) for timeline in present if timeline.series and len(set(timeline.positions)) > 1]
 
 
 def _chart(record: Record, timeline: Timeline) -> Chart:
@@ -67,8 +69,10 @@ def _chart(record: Record, timeline: Timeline) -> Chart:
     peak = timeline.positions.index(timeline.peak_position) if is_marked else in_use.index(max(in_use))
     kept = _thinned(in_use, peak)
     layers = [(name, [sizes[index] for index in kept]) for name, sizes in layers]
-    positions, totals = [timeline.positions[index] for index in kept], _totals([s for _, s in layers], len(kept))
-    first, last = min(timeline.positions), max(timeline.positions)
+    positions = [timeline.positions[index] for index in kept]
+    totals = _totals([sizes for _, sizes in layers], len(kept))
+    first = min(timeline.positions)
+    last = max(timeline.positions)
     xs = [share(position - first, last - first) for position in positions]
 
     limit = limit_of(record)
@@ -114,14 +118,18 @@ def _moment(timeline: Timeline, position: int) -> str:
 
 
 def _layers(record: Record, timeline: Timeline) -> list[tuple[str, list[int]]]:
-    """From the bottom up. With the context below and the cache above, the stack compares with the card's limit."""
+    """List the chart's layers from the bottom up, each with its size at every point.
+
+    With the context below and the cache above, the stack compares with the card's limit.
+    """
     count = len(timeline.positions)
     layers = [(series.name, _padded(series.bytes, count)) for series in timeline.series]
     allocated = _totals([sizes for _, sizes in layers], count)
     reserved = _padded(timeline.reserved_bytes, count)
     cache = [max(0, whole - used) for whole, used in zip(reserved, allocated, strict=True)]
     context_bytes = max(0, record.peak.device_bytes - record.peak.reserved_bytes) if record.peak else 0
-    return [layer for layer in (("context", [context_bytes] * count), *layers, ("cache", cache)) if any(layer[1])]
+    stack = [("context", [context_bytes] * count), *layers, ("cache", cache)]
+    return [(name, sizes) for name, sizes in stack if any(sizes)]
 
 
 def _padded(sizes: Sequence[int], count: int) -> list[int]:
@@ -133,15 +141,17 @@ def _totals(layers: list[list[int]], count: int) -> list[int]:
 
 
 def _thinned(totals: list[int], peak: int) -> list[int]:
-    """The ends, the peak, and the fullest point of each stretch, so that no spike is lost."""
+    """Choose the points to draw: the ends, the peak, and the fullest of each stretch, so that no spike is lost."""
     count = len(totals)
-    stride = -(-count // MAX_POINTS)
-    fullest = (max(range(at, min(at + stride, count)), key=totals.__getitem__) for at in range(0, count, stride))
+    stride = math.ceil(count / MAX_POINTS)
+    stretches = (range(start, min(start + stride, count)) for start in range(0, count, stride))
+    fullest = (max(stretch, key=totals.__getitem__) for stretch in stretches)
     return sorted({0, peak, count - 1, *fullest})
 
 
 def _bands(layers: list[tuple[str, list[int]]], xs: list[float], top_bytes: float) -> list[Band]:
-    bands, floor = [], [0] * len(xs)
+    bands = []
+    floor = [0] * len(xs)
     for name, sizes in layers:
         roof = _totals([floor, sizes], len(xs))
         corners = [*zip(xs, roof, strict=True), *reversed(list(zip(xs, floor, strict=True)))]
@@ -163,10 +173,12 @@ def _ticks(low: int, high: int) -> range:
     """Up to six round whole numbers."""
     power = 10 ** max(0, math.floor(math.log10(max(1, high - low) / 5)))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor * 5 >= high - low)
-    return range(-(-low // step) * step, high + 1, step)
+    first_tick = (low + step - 1) // step * step
+    return range(first_tick, high + 1, step)
 
 
 def _memory_ticks(top_bytes: float) -> list[Mark]:
+    """Mark round amounts in the largest unit, up to TiB, of which the axis holds at least two."""
     unit_bytes = 1024 ** min(4, max(0, int(math.log(top_bytes / 2, 1024))))
     sizes = (tick * unit_bytes for tick in _ticks(0, int(top_bytes / unit_bytes)))
     return [Mark(format_bytes(size).replace(".0 ", " ") if size else "0", y=size / top_bytes) for size in sizes]

@@ -11,10 +11,19 @@ from oomdoc.system.units import format_shape
 
 _MAX_DEPTH = 12  # a deeper name keeps the rest of its dots
 _SMALL_SHARE = 0.04  # of the parent: too thin for a label
+# Thin nodes are gathered under one only if there are this many, and they hold at most this much. Judgements.
+_LEAST_GATHERED_NODES = 3
+_MOST_GATHERED_SHARE = 0.25
 
 
 @dataclass
 class Node:
+    """One part of the memory, with the parts that it divides into.
+
+    `by_layer` and `by_line` build a tree of them, in which `bytes` is only a node's own. `_finished` then turns that
+    into the total with its children, and ranks those. icicle.py lays out the result.
+    """
+
     label: str
     name: str  # in full
     bytes: int = 0
@@ -30,10 +39,11 @@ class Node:
 def by_layer(record: Record) -> Node:
     root = Node("all tensors", "all tensors")
     for module in record.modules:
-        parts, node = module.name.split(".", _MAX_DEPTH - 1), root
+        parts = module.name.split(".", _MAX_DEPTH - 1)
+        node = root
         for depth, part in enumerate(parts):
             # A bare index says little without its list's name.
-            label = ".".join(parts[max(0, depth - part.isdigit()) : depth + 1])
+            label = f"{parts[depth - 1]}.{part}" if depth and part.isdigit() else part
             node = node.child(label or "(model)", ".".join(parts[: depth + 1]) or "(model)")
         node.bytes += max(0, module.bytes)
         node.detail = " · ".join(filter(None, (module.type, _shape(module))))
@@ -55,7 +65,7 @@ def by_line(record: Record) -> Node:
 
 
 def are_lines_at_failure(record: Record) -> bool:
-    """A snapshot's lines are those alive at its failure, which need not be its peak."""
+    """Whether the lines are those alive at the failure, as a snapshot's are. That need not be the peak."""
     return record.command == "explain" and bool(record.failure and record.failure.allocated_bytes)
 
 
@@ -70,12 +80,15 @@ def _finished(root: Node, total_bytes: int, rest: Node, strays: list[TensorUse])
     _add_up(root)
     if not root.children or total_bytes <= root.bytes:
         return root
-    rest.bytes, rest.is_remainder = total_bytes - root.bytes, True
-    root.bytes, root.children[None] = total_bytes, rest
+    rest.bytes = total_bytes - root.bytes
+    rest.is_remainder = True
+    root.bytes = total_bytes
+    root.children[None] = rest
     parts = [_stray(tensor) for tensor in strays if tensor.shape is not None and tensor.bytes > 0]
     unnamed_bytes = rest.bytes - sum(part.bytes for part in parts)
     if parts and unnamed_bytes >= 0:
-        parts += [Node("the rest", f"the rest with {rest.name}", unnamed_bytes)] if unnamed_bytes > 0 else []
+        if unnamed_bytes > 0:
+            parts.append(Node("the rest", f"the rest with {rest.name}", unnamed_bytes))
         rest.children = dict(enumerate(parts))
     return root
 
@@ -99,7 +112,8 @@ def _add_up(node: Node) -> None:
         children.append(Node("(itself)", f"{node.name} itself", node.bytes, node.detail, node.place))
         node.detail = node.place = ""
     node.bytes = sum(child.bytes for child in children) or node.bytes
-    node.children = dict(enumerate(_folded(node.name, sorted(children, key=lambda child: -child.bytes))))
+    ranked = sorted(children, key=lambda child: -child.bytes)
+    node.children = dict(enumerate(_folded(node.name, ranked)))
 
 
 def _folded(parent_name: str, ranked: Sequence[Node]) -> Sequence[Node]:
@@ -107,7 +121,7 @@ def _folded(parent_name: str, ranked: Sequence[Node]) -> Sequence[Node]:
     total_bytes = sum(node.bytes for node in ranked)
     tail = [node for node in ranked if node.bytes < _SMALL_SHARE * total_bytes]
     tail_bytes = sum(node.bytes for node in tail)
-    if len(tail) < 3 or tail_bytes > total_bytes / 4:
+    if len(tail) < _LEAST_GATHERED_NODES or tail_bytes > _MOST_GATHERED_SHARE * total_bytes:
         return ranked
     label = f"{len(tail):,} smaller"
     group = Node(label, f"{label} parts of {parent_name}", tail_bytes)
