@@ -13,7 +13,10 @@ from oomdoc.watcher.attribution.recorder import Label, Mark, Owned, Recorder
 from oomdoc.watcher.evidence import Breakdown
 from oomdoc.watcher.steps.events import BACKWARD, FORWARD, INFERENCE, SETUP
 
-_MAX_ENTRIES = 20_000
+# These are judgements that bound what is kept for each card in a long job.
+_MAX_MARKS = 20_000
+_MAX_LABELS = 1000  # of inputs and gradients
+_MAX_STATE_LABELS = 48
 _SHORT_LIVED = ("inputs", "gradients")
 
 
@@ -26,14 +29,19 @@ class CardUse:
 
 
 class _Card:
-    """Each card's allocator has a clock of its own, so each needs its own marks and labels."""
+    """One card's marks, labels and peaks. Each card's allocator has a clock of its own, so they cannot be shared.
+
+    `OtherCards` makes one when it finds the card in use, and adds to it from then on.
+    """
 
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
-        self.marks = deque([Mark(0, SETUP, 0)], maxlen=_MAX_ENTRIES)
-        self.labels: deque[Label] = deque(maxlen=_MAX_ENTRIES // 20)
-        self.state_labels: deque[Label] = deque(maxlen=48)
-        self.allocated_bytes = self.reserved_bytes = 0  # the peaks, which the script may reset
+        self.marks = deque([Mark(0, SETUP, 0)], maxlen=_MAX_MARKS)
+        self.labels: deque[Label] = deque(maxlen=_MAX_LABELS)
+        self.state_labels: deque[Label] = deque(maxlen=_MAX_STATE_LABELS)
+        # The peaks are kept here, since the script may reset the allocator's.
+        self.allocated_bytes = 0
+        self.reserved_bytes = 0
 
     def read_peaks(self) -> None:
         stats = self.meter.stats()
@@ -42,15 +50,23 @@ class _Card:
 
 
 class OtherCards:
+    """Finds the other cards that the process uses, and breaks down the memory of each.
+
+    A `Session` makes one beside its watcher. Where there are several cards it becomes the recorder's follower, so
+    that the recorder calls `mark` and `label`. The session calls `uses` for each record that it makes.
+    """
+
     def __init__(self, recorder: Recorder, open_card: Callable[[int], Meter]) -> None:
-        self._recorder, self._open_card = recorder, open_card
+        self._recorder = recorder
+        self._open_card = open_card
         self._cards: dict[int, _Card] = {}
         self._count = cuda.device_count()
         if self._count > 1:
             recorder.follower = self
 
     def mark(self, phase: str, step: int) -> None:
-        if step & (step - 1) == 0:  # at doubling intervals
+        is_power_of_two = step & (step - 1) == 0
+        if is_power_of_two:
             self._find_cards()
         for card in self._cards.values():
             card.read_peaks()
@@ -64,31 +80,41 @@ class OtherCards:
             labels.append(Label.of(card.meter, category, tensors))
 
     def uses(self, failed_index: int | None) -> list[CardUse]:
-        """Call it after the recorder has labelled the state."""
+        """Break down each other card, at its failure or its peak. Call it after the recorder has labelled the state."""
         self._find_cards()
         others = [card for index, card in sorted(self._cards.items()) if index != self._recorder.meter.index]
         return [self._use(card, card.meter.index == failed_index) for card in others]
 
     def _find_cards(self) -> None:
-        """Reading a card's counters does not start a context on it."""
+        """Start following each card that has had a request. Reading its counters does not start a context on it."""
         read_stats = cuda.counters()[0]
         for index in set(range(self._count)) - {self._recorder.meter.index, *self._cards}:
-            if (stats := read_stats(index))["allocation"]["all"]["allocated"] or stats["num_ooms"]:
+            stats = read_stats(index)
+            if stats["allocation"]["all"]["allocated"] or stats["num_ooms"]:
                 self._cards[index] = _Card(self._open_card(index))
 
     def _use(self, card: _Card, has_failed: bool) -> CardUse:
         card.read_peaks()
         view = copy.copy(self._recorder)  # for the names of the modules
-        view.meter, view.marks, view.labels, view.state_labels = card.meter, card.marks, card.labels, card.state_labels
-        view.host_bytes, view.setup_blocks, view.stack_sampling = 0, None, None
+        view.meter = card.meter
+        view.marks = card.marks
+        view.labels = card.labels
+        view.state_labels = card.state_labels
+        view.host_bytes = 0
+        view.setup_blocks = None
+        view.stack_sampling = None
         history = History(view)
-        ledger, requested_bytes = history.ledger, None
+        ledger = history.ledger
         if has_failed and ledger.failures():
             moment = ledger.failures()[-1]
-            parts, reserved_bytes = breakdown(history, moment, 0, at_failure=True), ledger.reserved_at(moment)
+            parts = breakdown(history, moment, 0, at_failure=True)
+            reserved_bytes = ledger.reserved_at(moment)
             requested_bytes = ledger.events[moment]["size"]
         else:
-            parts, reserved_bytes = breakdown(history, ledger.peak(), card.allocated_bytes), card.reserved_bytes
+            parts = breakdown(history, ledger.peak(), card.allocated_bytes)
+            reserved_bytes = card.reserved_bytes
+            requested_bytes = None
         phases = {history.mark_at(block.born).phase for block in ledger.allocations}
+        has_computed = not phases.isdisjoint((FORWARD, INFERENCE, BACKWARD))
         parts = parts.with_overheads(reserved_bytes, card.meter.context_bytes())
-        return CardUse(card.meter, parts, requested_bytes, not phases.isdisjoint((FORWARD, INFERENCE, BACKWARD)))
+        return CardUse(card.meter, parts, requested_bytes, has_computed)

@@ -27,7 +27,7 @@ class LargeSample:
 class TrialEvidence:
     """What `probe` and `fit` know beyond one watched run. None stands for what was not tried."""
 
-    is_model: bool = False  # so its cures are flags of `probe`
+    is_model: bool = False  # so its fixes are flags of `probe`
     is_inference: bool = False
     ran_out_earlier: bool = False  # on its own card; this run went on, on an unlimited one
     is_overfull: bool = False  # a leak would fill the card in the steps that were left out
@@ -58,7 +58,7 @@ class Case:
     could_expand: bool = False  # expandable segments would have met that request
     is_narrow: bool = False  # a card that is a little different might have given the other verdict
     real_card: RealCard | None = None
-    fit_command: str | None = None  # `oomdoc fit` with this script, for a cure to name. None in a trial
+    fit_command: str | None = None  # `oomdoc fit` with this script, for advice to name. None in a trial
     notes: tuple[str, ...] = ()
     trials: TrialEvidence | None = None  # None under `run`
 

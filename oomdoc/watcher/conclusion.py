@@ -1,4 +1,4 @@
-"""From a watcher, at the end of its job, to a `Case`."""
+"""Turns what a watcher has seen, at the end of its job, into a `Case`."""
 
 import dataclasses
 import os
@@ -28,10 +28,15 @@ from oomdoc.watcher.watcher import Watcher
 _MANY_FFT_PLANS = 100  # a job with fixed shapes makes a handful
 _MAX_COMMAND_CHARACTERS = 60  # so that it fits on a line of the report
 _NOTABLE_HOLDER_SHARE = 0.01  # of the peak, as in holders/owners.py
+_MAX_SHOWN = 3  # operands of a failure, and tensors that were larger than usual. Chosen to keep the report short
 
 
 class Stretch:
-    """A part of a run that gets a record of its own, as a `watch()` block under `run` does. Close it after."""
+    """A part of a run that gets a record of its own, as a `watch()` block under `run` does.
+
+    `Session.start_stretch` makes one as the block begins. It is passed to `conclude` for the block's record, and
+    `close` then stops following its peak.
+    """
 
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
@@ -53,10 +58,14 @@ def conclude(
     stretch: Stretch | None = None,
     was_caught: bool = False,
 ) -> tuple[Case, History]:
-    """`ended` is as in `Run`; an error that is out of memory overrides it."""
+    """Take the watcher's last look, and gather all that is known of the job at its failure or its peak.
+
+    `ended` is as in `Run`; an error that is out of memory overrides it.
+    """
     kind = failures.kind_of(error) if error else None
     error = failures.out_of_memory_in(error) or error
-    history, meter = watcher.finish(error, was_caught), watcher.meter
+    history = watcher.finish(error, was_caught)
+    meter = watcher.meter
     seen = watcher.seen.since(stretch.bookmark) if stretch else watcher.seen
     failure = fragments = failed_at = None
     if error and kind in (MEMORY, INDEX):
@@ -69,7 +78,8 @@ def conclude(
     else:
         capture = stretch.peak_capture if stretch else watcher.peak_captures[0]
         capture.capture(history, None, always=not capture.parts)
-        parts, holders = capture.breakdown(meter.context_bytes()), capture.holders
+        parts = capture.breakdown(meter.context_bytes())
+        holders = capture.holders
     need = Need(history, meter, device.usable_bytes or parts.peak.reserved_bytes, failed_at)
     if not failure and not stretch:
         parts = dataclasses.replace(parts, peak=need.added_to(parts.peak))
@@ -98,6 +108,7 @@ def conclude(
 
 
 def with_figures(failure: Failure, requested_bytes: int, device: Device, peak: Peak) -> Failure:
+    """Add to a failure the figures that torch's message would give."""
     return dataclasses.replace(
         failure,
         requested_bytes=requested_bytes,
@@ -127,8 +138,8 @@ def _at_failure(
         dtype=request.dtype,
         function=request.function,
         expression=request.expression,
-        operands=tuple(operands[:3]),
-        differences=tuple(map(str, watcher.seen.differences[:3])),
+        operands=tuple(operands[:_MAX_SHOWN]),
+        differences=tuple(map(str, watcher.seen.differences[:_MAX_SHOWN])),
     )
 
 
@@ -151,7 +162,7 @@ def _with_garbage(holders: tuple[Holder, ...], seen: Observations, parts: Breakd
 
 
 def _fragments(history: History, moment: int, failure: Failure) -> Fragments | None:
-    """With its paths as a report shows them."""
+    """The unused memory that the request would have fitted in, with its paths as a report shows them."""
     found = fragments_at(history.ledger, moment, failure.requested_bytes or 0, failure.free_bytes or 0)
     if not found:
         return None
@@ -174,6 +185,7 @@ def _steps_parts(history: History, context_bytes: int) -> Breakdown | None:
 
 
 def _fit_command(arguments: tuple[str, ...], target: str) -> str:
+    """The `oomdoc fit` command for this script, with placeholders for what is unknown or too long."""
     if Path(target).suffix in (".py", ".ipynb") or os.path.isfile(target):
         script = [target]
     elif all(part.isidentifier() for part in target.split(".")):
@@ -186,8 +198,10 @@ def _fit_command(arguments: tuple[str, ...], target: str) -> str:
 
 
 def _notes(watcher: Watcher, error: BaseException | None, kind: str | None, peak: Peak, is_real: bool) -> list[str]:
-    meter, sampling = watcher.meter, watcher.recorder.stack_sampling
-    notes = list(filter(None, [meter.explain(error)])) if error else []
+    meter = watcher.meter
+    sampling = watcher.recorder.stack_sampling
+    explanation = meter.explain(error) if error else None
+    notes = [explanation] if explanation else []
     if error and kind == OUR_FAULT:
         notes.append(str(InternalError(debug.fault_summary(error))))
     notes += [*watcher.problems, *meter.notes()]

@@ -74,20 +74,21 @@ class Breakdown:
 
     @property
     def needed_bytes(self) -> int:
-        """Its tensors, with the one that could not be made."""
+        """The bytes of its tensors, and of the one that could not be made."""
         return self.peak.allocated_bytes + (self.request.bytes if self.request else 0)
 
     def grown_to(self, allocated_bytes: int) -> "Breakdown":
-        """For a later peak that was too near this one to be worth a snapshot."""
+        """Raise the peak to a later one that was too near to be worth a snapshot. The rise counts as `other`."""
         extra_bytes = max(0, allocated_bytes - self.peak.allocated_bytes)
         categories = (
-            Category(each.name, each.bytes + extra_bytes) if each.name == "other" else each for each in self.categories
+            Category(category.name, category.bytes + extra_bytes) if category.name == "other" else category
+            for category in self.categories
         )
         peak = dataclasses.replace(self.peak, allocated_bytes=self.peak.allocated_bytes + extra_bytes)
         return dataclasses.replace(self, peak=peak, categories=tuple(categories))
 
     def with_kept(self, kept_bytes: int) -> "Breakdown":
-        """With what a leak would add in the steps that were left out."""
+        """Add what a leak would keep in the steps that were left out."""
         categories = tuple(
             Category(category.name, category.bytes + kept_bytes) if category.name == "kept" else category
             for category in self.categories
@@ -101,7 +102,7 @@ class Breakdown:
         return dataclasses.replace(self, peak=peak, categories=categories)
 
     def as_needed(self) -> "Breakdown":
-        """Without the cache that only a card with room to spare keeps."""
+        """Leave out the cache that only a card with room to spare keeps."""
         if not self.peak.needs_bytes:
             return self
         context_bytes = self.peak.device_bytes - self.peak.reserved_bytes
@@ -112,8 +113,11 @@ class Breakdown:
         """Add cache and context, so that the categories sum to what nvidia-smi would show."""
         reserved_bytes = max(reserved_bytes, self.peak.allocated_bytes)
         overheads = {"cache": reserved_bytes - self.peak.allocated_bytes, "context": context_bytes}
-        categories = [Category(each.name, overheads.get(each.name, each.bytes)) for each in self.categories]
+        categories = [
+            Category(category.name, overheads.get(category.name, category.bytes)) for category in self.categories
+        ]
+        categories.sort(key=lambda category: -category.bytes)
         peak = dataclasses.replace(
             self.peak, reserved_bytes=reserved_bytes, device_bytes=reserved_bytes + context_bytes
         )
-        return dataclasses.replace(self, peak=peak, categories=tuple(sorted(categories, key=lambda each: -each.bytes)))
+        return dataclasses.replace(self, peak=peak, categories=tuple(categories))

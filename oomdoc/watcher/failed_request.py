@@ -22,28 +22,34 @@ from oomdoc.watcher.holders import source
 from oomdoc.watcher.holders.references import attributes_of, locals_of
 from oomdoc.watcher.refusals import Refusal
 
-_MAX_EXPRESSION_CHARACTERS = 70
-_INNERMOST_FRAMES = 4
+# These are judgements.
+_MAX_EXPRESSION_CHARACTERS = 70  # so that it fits on a line of the report
+_INNERMOST_FRAMES = 4  # whose variables may give the shape. Those further out would more often match by chance
+_MAX_RANK = 7  # a longer list of integers is not taken for a shape
+_FILLING_SHARE = 0.7  # of the allocated memory, for tensors of one size to be what filled the card
+_ELEMENT_BYTES = (4, 2, 8, 1)  # the likeliest first
 _CHANGES_SHAPE = re.compile(r"linear|conv|mm|matmul|einsum|pool|interpolate|embedding|attention|pad|cat|dist")
 
 
 def entries_of(error: BaseException | None) -> list[types.TracebackType]:
-    """Innermost first, without our own."""
+    """The entries of an error's traceback, innermost first and without our own."""
     entries = traceback_entries(error) if error else []
-    return [each for each in reversed(entries) if not frames.is_ours(each.tb_frame.f_code.co_filename)]
+    return [entry for entry in reversed(entries) if not frames.is_ours(entry.tb_frame.f_code.co_filename)]
 
 
 def fatal_request(history: History, moment: int, error: BaseException, refusal: Refusal | None) -> Request:
+    """Describe the request that failed, adding to the history what the error's frames and source show."""
     entries = entries_of(error)
-    values = [value for each in entries[:_INNERMOST_FRAMES] for value in locals_of(each.tb_frame).values()]
-    request = failed_request(history, moment, [tuple(each.shape) for each in values if _is_plain_tensor(each)])
+    values = [value for entry in entries[:_INNERMOST_FRAMES] for value in locals_of(entry.tb_frame).values()]
+    nearby_shapes = [tuple(value.shape) for value in values if _is_plain_tensor(value)]
+    request = failed_request(history, moment, nearby_shapes)
     request = dataclasses.replace(request, place=location(frames.telling_frame(frames.stack_of(error))))
     if refusal and refusal.node:
         name, shapes = refusal.node
         shape = request.shape or _first_that_takes(shapes, request.bytes)
         operation = re.sub(r"Backward\d*$", "", name.rpartition("::")[2])
         return dataclasses.replace(request, operation=f"the backward of {operation}", shape=shape, function=None)
-    users = (each for each in entries if frames.origin_of(each.tb_frame.f_code.co_filename) == frames.USER)
+    users = (entry for entry in entries if frames.origin_of(entry.tb_frame.f_code.co_filename) == frames.USER)
     if entry := next(users, None):
         request = _with_expression(request, entry)
     if not request.shape and entries:
@@ -54,23 +60,26 @@ def fatal_request(history: History, moment: int, error: BaseException, refusal: 
 def is_among_its_like(history: History, moment: int) -> bool:
     """Whether tensors of about the size that failed, from the same step, are what filled the card."""
     ledger = history.ledger
-    least_bytes, step = ledger.events[moment]["size"] / 2, history.mark_at(moment).step
+    least_bytes = ledger.events[moment]["size"] / 2
+    step = history.mark_at(moment).step
     alike = (
         block
         for block in ledger.live_at(moment)
         if block.bytes >= least_bytes and history.mark_at(block.born).step == step
         if history.category(block, moment) in ("activations", "temporaries", "inputs", "other")
     )
-    return sum(block.bytes for block in alike) > 0.7 * ledger.allocated_at(moment)
+    return sum(block.bytes for block in alike) > _FILLING_SHARE * ledger.allocated_at(moment)
 
 
 def _with_expression(request: Request, entry: types.TracebackType) -> Request:
+    """Add the expression that was running in a frame, and the shapes of the tensors that it names."""
     frame = entry.tb_frame
     node: ast.AST | None = source.running_expression(frame.f_code, entry.tb_lasti)
     text = ast.unparse(node) if node else None
     with contextlib.suppress(SyntaxError):
         node = node or ast.parse(frames.source_line(frame.f_code.co_filename, entry.tb_lineno) or "")
-    named = ((ast.unparse(each), _value_of(each, frame)) for each in (ast.walk(node) if node else ()))
+    parts = ast.walk(node) if node else ()
+    named = ((ast.unparse(part), _value_of(part, frame)) for part in parts)
     variables = {name: tuple(value.shape) for name, value in named if _is_plain_tensor(value)}
     expression = text if text and len(text) <= _MAX_EXPRESSION_CHARACTERS else None
     return dataclasses.replace(request, expression=expression, variables=tuple(variables.items()))
@@ -81,25 +90,41 @@ def _likely_shapes(entries: list[types.TracebackType], request: Request) -> Iter
     frame = entries[0].tb_frame
     node = source.running_expression(frame.f_code, entries[0].tb_lasti)
     is_call = isinstance(node, ast.Call)
-    parts = node.args if isinstance(node, ast.Call) else [node.left, node.right] if isinstance(node, ast.BinOp) else []
-    values = [_value_of(each, frame) for each in parts]
-    outer = [value for each in entries[1:_INNERMOST_FRAMES] for value in locals_of(each.tb_frame).values()]
+    operands: list[ast.expr] = []
+    operation = "mm" if "@" in (request.expression or "") else ""
+    if isinstance(node, ast.Call):
+        operands = node.args
+        operation = ast.unparse(node.func)
+    elif isinstance(node, ast.BinOp):
+        operands = [node.left, node.right]
+    values = [_value_of(operand, frame) for operand in operands]
+    outer = [value for entry in entries[1:_INNERMOST_FRAMES] for value in locals_of(entry.tb_frame).values()]
     for sides in [*outer, values, *values]:
-        if type(sides) in (list, tuple, torch.Size) and len(sides) < 8 and all(type(each) is int for each in sides):
+        if _is_shape(sides):
             yield tuple(sides)
-    name = ast.unparse(node.func) if isinstance(node, ast.Call) else "mm" if "@" in (request.expression or "") else ""
-    if not _CHANGES_SHAPE.search(name) and (shapes := [each.shape for each in values if _is_plain_tensor(each)]):
+    if _CHANGES_SHAPE.search(operation):
+        return
+    if shapes := [value.shape for value in values if _is_plain_tensor(value)]:
         with contextlib.suppress(RuntimeError):
             yield tuple(shapes[0] if is_call else torch.broadcast_shapes(*shapes))
 
 
+def _is_shape(value: Any) -> bool:
+    is_sequence = type(value) in (list, tuple, torch.Size)
+    return is_sequence and len(value) <= _MAX_RANK and all(type(side) is int for side in value)
+
+
 def _first_that_takes(shapes: Iterator[Shape] | list[Shape], size_bytes: int) -> Shape | None:
     candidates = list(shapes)
-    return next((each for size in (4, 2, 8, 1) for each in candidates if takes(each, size, size_bytes)), None)
+    for element_bytes in _ELEMENT_BYTES:
+        for shape in candidates:
+            if takes(shape, element_bytes, size_bytes):
+                return shape
+    return None
 
 
 def _value_of(node: ast.AST, frame: types.FrameType) -> Any:
-    """Without running any code."""
+    """Evaluate a simple expression in a frame, without running any code. None for any other."""
     match node:
         case ast.Constant(value=value):
             return value
@@ -108,7 +133,7 @@ def _value_of(node: ast.AST, frame: types.FrameType) -> Any:
         case ast.Attribute(value=owner, attr=name):
             return attributes_of(_value_of(owner, frame)).get(name)
         case ast.Tuple(elts=items) | ast.List(elts=items):
-            return [_value_of(each, frame) for each in items]
+            return [_value_of(item, frame) for item in items]
     return None
 
 

@@ -21,21 +21,21 @@ _INDEX_LIMIT = re.compile(
     r"|too large|calculation overflowed|multiplication overflow|2147483647|to type int without overflow",
     re.IGNORECASE,
 )
-_SLIPS = (LookupError, AttributeError, NameError, TypeError, ValueError, ArithmeticError)
+_PROGRAMMING_ERRORS = (LookupError, AttributeError, NameError, TypeError, ValueError, ArithmeticError)
 _KERNEL_REFUSALS = (IndexError, TypeError, ValueError, OverflowError)
-_MAX_MESSAGE_CHARACTERS = 600
+_MAX_MESSAGE_CHARACTERS = 600  # chosen so that a message is a few lines of a report at most
 _NEARLY_FULL_BYTES = 256 * MIB  # free: less than a library may take for its handle and kernels
 
 
 def out_of_memory_in(error: BaseException | None) -> BaseException | None:
-    """The error itself, or the one that a framework wrapped."""
+    """Find an out-of-memory error: this one itself, or one that a framework wrapped in it."""
     return next(filter(_is_out_of_memory, chain_of(error)), None)
 
 
 def chain_of(error: BaseException | None) -> list[BaseException]:
     """The error, and then each one that led to it."""
     chain: list[BaseException] = []
-    while error is not None and not any(error is each for each in chain):
+    while error is not None and not any(error is seen for seen in chain):
         chain.append(error)
         error = error.__cause__ or error.__context__
     return chain
@@ -48,7 +48,9 @@ def kind_of(error: BaseException) -> str:
         return OUR_FAULT
     last = _last_entry(error)
     is_from_torch = not last or not _is_raise(last) or _origin(last) == frames.TORCH
-    return INDEX if is_from_torch and isinstance(error, RuntimeError) and _INDEX_LIMIT.search(str(error)) else MODEL
+    if is_from_torch and isinstance(error, RuntimeError) and _INDEX_LIMIT.search(str(error)):
+        return INDEX
+    return MODEL
 
 
 def is_our_fault(error: BaseException) -> bool:
@@ -60,8 +62,8 @@ def is_our_fault(error: BaseException) -> bool:
         return False
     if _is_raise(last) and frames.is_ours(traceback_entries(error)[-1].tb_frame.f_code.co_filename):
         return True
-    is_under_model = any(_origin(each) != frames.PLUMBING for each in traceback_entries(error))
-    return isinstance(error, _SLIPS) and not (is_under_model and isinstance(error, _KERNEL_REFUSALS))
+    is_under_model = any(_origin(entry) != frames.PLUMBING for entry in traceback_entries(error))
+    return isinstance(error, _PROGRAMMING_ERRORS) and not (is_under_model and isinstance(error, _KERNEL_REFUSALS))
 
 
 def describe(error: BaseException) -> str:
@@ -81,7 +83,8 @@ def failure_of(error: BaseException) -> Failure:
     error = out_of_memory_in(error) or error
     figures = read_failure(str(error)) or Failure()
     file, line = location(frames.telling_frame(frames.stack_of(error)))
-    first_sentences = ". ".join(str(error).strip().split("\n")[0].split(". ")[:2])
+    first_line = str(error).strip().split("\n")[0]
+    first_sentences = ". ".join(first_line.split(". ")[:2])
     return dataclasses.replace(figures, message=first_sentences[:_MAX_MESSAGE_CHARACTERS], file=file, line=line)
 
 
@@ -102,8 +105,9 @@ def _is_card_nearly_full() -> bool:
 
 
 def traceback_entries(error: BaseException) -> list[TracebackType]:
-    """Outermost first."""
-    entries, entry = [], error.__traceback__
+    """The entries of an error's traceback, outermost first."""
+    entries = []
+    entry = error.__traceback__
     while entry:
         entries.append(entry)
         entry = entry.tb_next
@@ -111,9 +115,9 @@ def traceback_entries(error: BaseException) -> list[TracebackType]:
 
 
 def _last_entry(error: BaseException) -> TracebackType | None:
-    """Where it arose, passing over the standard library."""
+    """The entry in which an error arose, passing over the standard library."""
     innermost_first = reversed(traceback_entries(error))
-    return next((each for each in innermost_first if _is_ours(each) or _origin(each) != frames.PLUMBING), None)
+    return next((entry for entry in innermost_first if _is_ours(entry) or _origin(entry) != frames.PLUMBING), None)
 
 
 def _origin(entry: TracebackType) -> int:
@@ -125,5 +129,5 @@ def _is_ours(entry: TracebackType) -> bool:
 
 
 def _is_raise(entry: TracebackType) -> bool:
-    """A `raise` statement, not a call of native code."""
+    """Whether the entry is at a `raise` statement, rather than at a call of native code."""
     return entry.tb_frame.f_code.co_code[entry.tb_lasti] == dis.opmap["RAISE_VARARGS"]

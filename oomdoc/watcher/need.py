@@ -10,11 +10,20 @@ from oomdoc.trace.ledger import Block
 from oomdoc.trace.replay import Replay
 from oomdoc.watcher.attribution.history import History
 
+_SAME_PEAK_SHARE = 0.97  # of the peak, for a history to count as holding it. It is a judgement
+
 
 class Need:
+    """Answers what would have happened on another size of card. `conclude` makes one, and asks it at once.
+
+    The replay is built at the first question that needs it. `failed_at` is the request that ended the job, if one did.
+    """
+
     def __init__(self, history: History, meter: Meter, usable_bytes: int, failed_at: int | None = None) -> None:
-        """`failed_at` is the request that ended the job, if one did."""
-        self._history, self._meter, self._usable_bytes, self._failed_at = history, meter, usable_bytes, failed_at
+        self._history = history
+        self._meter = meter
+        self._usable_bytes = usable_bytes
+        self._failed_at = failed_at
 
     @functools.cached_property
     def _replay(self) -> Replay:
@@ -22,7 +31,7 @@ class Need:
         return Replay.of(history.ledger, self._usable_bytes, _optional_workspaces(history), self._failed_at)
 
     def added_to(self, peak: Peak) -> Peak:
-        """A job that was cut short has not shown its need."""
+        """Fill in a peak's `needs_bytes`, unless a failure cut the job short before it had shown its need."""
         if peak.at_failure:
             return peak
         least_bytes = peak.reserved_bytes
@@ -31,6 +40,7 @@ class Need:
         return dataclasses.replace(peak, needs_bytes=least_bytes + peak.device_bytes - peak.reserved_bytes)
 
     def is_close_call(self, peak: Peak) -> bool:
+        """Whether a card that is a little different might have given the other verdict."""
         usable_bytes = self._usable_bytes
         if self._failed_at is not None:
             return uncertainty.is_narrow_failure(self._replay, usable_bytes)
@@ -49,21 +59,18 @@ class Need:
         return dataclasses.replace(self._replay, is_expandable=True).fits(self._usable_bytes)
 
     def _holds(self, peak: Peak) -> bool:
-        """A long script's history is only its last part, which the peak may have left."""
+        """Whether the peak is still in the history, which for a long script is only its last part."""
         ledger = self._history.ledger
-        return self._history.first_event_after(0) >= 0 or (
-            ledger.allocated_at(ledger.peak()) >= 0.97 * peak.allocated_bytes
-        )
+        is_whole = self._history.first_event_after(0) >= 0
+        return is_whole or ledger.allocated_at(ledger.peak()) >= _SAME_PEAK_SHARE * peak.allocated_bytes
 
 
 def _optional_workspaces(history: History) -> set[Block]:
-    """Those of convolutions. Once operations are no longer logged, they are known by their size."""
+    """Find the workspaces of convolutions. Once operations are no longer logged, they are known by their size."""
     brief = [block for block in history.ledger.allocations if block.died == block.born + 1]
-    sizes = {
-        block.requested_bytes
-        for block in brief
-        if (identity := history.identity(block)).category == "workspace"
-        and identity.call
-        and "conv" in identity.call.name
-    }
+    sizes = set()
+    for block in brief:
+        identity = history.identity(block)
+        if identity.category == "workspace" and identity.call and "conv" in identity.call.name:
+            sizes.add(block.requested_bytes)
     return {block for block in brief if block.requested_bytes in sizes}

@@ -13,6 +13,10 @@ from oomdoc.watcher.steps.growth import Thinned
 
 MIN_NEEDLESS_BYTES = 16 * MIB  # a smaller needless graph is worth neither following nor reporting
 MAX_SITES = 64  # loops, or places that call a model. It bounds the cost where every step has a new stack
+# These are judgements that bound what a long job keeps.
+_MAX_RECENT_INPUTS = 512
+_MAX_RECORD_INPUTS = 4
+_MAX_CHART_POINTS = 256
 
 
 @dataclass(frozen=True)
@@ -25,21 +29,27 @@ class StepInput:
 
 @dataclass
 class Loop:
-    """The steps that end at one place in the code."""
+    """The steps that end at one place in the code.
+
+    `StepTracker` makes one when the first of them ends, and adds a reading at each. `StepInputs` adds their inputs.
+    """
 
     is_training: bool
     steps: int = 0
     projected_bytes: int = 0  # what its leak would add in the steps that a trial left out
     last_look_step: int = 0  # after which the watcher last looked at who holds the memory
     resting: Thinned = field(default_factory=Thinned)
-    recent_inputs: deque[StepInput] = field(default_factory=lambda: deque(maxlen=512))
+    recent_inputs: deque[StepInput] = field(default_factory=lambda: deque(maxlen=_MAX_RECENT_INPUTS))
     # The last inputs that set a new peak, each with that peak and the bytes at rest.
-    record_inputs: deque[tuple[StepInput, int, int]] = field(default_factory=lambda: deque(maxlen=4))
+    record_inputs: deque[tuple[StepInput, int, int]] = field(default_factory=lambda: deque(maxlen=_MAX_RECORD_INPUTS))
     first_input: StepInput | None = None
     largest_input: StepInput | None = None
 
     def forget_peak_before(self, next_elements: int) -> None:
-        """An evaluation step is seen to end with the next input on the card, so a larger one spoils its figures."""
+        """Drop the last step's peak if the next input is larger.
+
+        An evaluation step is seen to end with the next input on the card, so a larger one spoils its figures.
+        """
         last = self.record_inputs[-1][0] if self.record_inputs else None
         if last and last is self.recent_inputs[-1] and last.elements < next_elements:
             self.record_inputs.pop()
@@ -166,12 +176,19 @@ class StaleResult:
 
 @dataclass
 class Observations:
+    """All that has been seen of a job so far.
+
+    `StepTracker` makes one and counts the steps in it. A `Watcher` and its parts, if there is one, fill in the rest as
+    the job runs. `conclude` puts it in the `Case`.
+    """
+
     steps: int = 0
     training_steps: int = 0
     saw_validation: bool = False
     is_validating: bool = False
     last_resting_bytes: int = 0
-    over_steps: Thinned = field(default_factory=lambda: Thinned(256))  # at rest, and when backward starts
+    # The memory at rest, and when backward starts.
+    over_steps: Thinned = field(default_factory=lambda: Thinned(_MAX_CHART_POINTS))
     loops: dict[object, Loop] = field(default_factory=dict)
     forward_sites: dict[object, ForwardSite] = field(default_factory=dict)
     open_input: tuple[Loop | None, StepInput] | None = None  # of the step that has not ended
@@ -195,16 +212,20 @@ class Observations:
     never_trains: bool = False
 
     def forget_failure(self) -> None:
-        self.differences, self.spare_models, self.never_trains = [], [], False
-        self.stale_result = self.collectable_bytes = None
+        self.differences = []
+        self.spare_models = []
+        self.never_trains = False
+        self.stale_result = None
+        self.collectable_bytes = None
 
     def bookmark(self) -> "Observations":
-        """A copy for `since`."""
-        tables = {
-            name: {key: copy.copy(each) for key, each in getattr(self, name).items()}
-            for name in ("loops", "forward_sites", "caught")
-        }
-        return replace(self, **tables)  # type: ignore[arg-type]
+        """Copy the counts as they stand, for a later call of `since`."""
+        return replace(
+            self,
+            loops={key: copy.copy(loop) for key, loop in self.loops.items()},
+            forward_sites={key: copy.copy(site) for key, site in self.forward_sites.items()},
+            caught={place: copy.copy(error) for place, error in self.caught.items()},
+        )
 
     def since(self, earlier: "Observations") -> "Observations":
         """What a watcher that had started at the bookmark would have seen, as nearly as can be told."""
@@ -212,11 +233,11 @@ class Observations:
         loops = {key: loop for key, loop in loops.items() if loop.steps}
         training_steps = self.training_steps - earlier.training_steps
         evaluation_steps = sum(loop.steps for loop in loops.values() if not loop.is_training)
-        counts = {place: each.count for place, each in earlier.caught.items()}
-        changed = {
-            name: None if getattr(self, name) is getattr(earlier, name) else getattr(self, name)
-            for name in ("cycle", "broadcast", "needless_graph")
+        counts = {place: error.count for place, error in earlier.caught.items()}
+        caught = {
+            place: replace(error, count=error.count - counts.get(place, 0)) for place, error in self.caught.items()
         }
+        sites = {key: site for key, site in self.forward_sites.items() if site != earlier.forward_sites.get(key)}
         return replace(
             self,
             steps=training_steps or evaluation_steps,
@@ -225,13 +246,15 @@ class Observations:
             is_validating=self.is_validating and training_steps > 0,
             over_steps=self.over_steps.after(sum(loop.steps for loop in earlier.loops.values())),
             loops=loops,
-            forward_sites={key: x for key, x in self.forward_sites.items() if x != earlier.forward_sites.get(key)},
-            caught={place: replace(x, count=x.count - counts.get(place, 0)) for place, x in self.caught.items()},
-            **changed,  # type: ignore[arg-type]
+            forward_sites=sites,
+            caught=caught,
+            cycle=None if self.cycle is earlier.cycle else self.cycle,
+            broadcast=None if self.broadcast is earlier.broadcast else self.broadcast,
+            needless_graph=None if self.needless_graph is earlier.needless_graph else self.needless_graph,
         )
 
 
 def _loop_since(loop: Loop, earlier: Loop | None) -> Loop:
-    return (
-        replace(loop, steps=loop.steps - earlier.steps, resting=loop.resting.after(earlier.steps)) if earlier else loop
-    )
+    if not earlier:
+        return loop
+    return replace(loop, steps=loop.steps - earlier.steps, resting=loop.resting.after(earlier.steps))

@@ -23,7 +23,11 @@ class Refusal:
 
 
 class RefusalLog:
-    """The allocator reports each refusal, but cuDNN survives many by itself. Only one that becomes an error counts."""
+    """Calls `on_error` for each request that the allocator refuses and that becomes a Python error.
+
+    `Watcher` makes one where CUDA runs, and stops it at the end. The allocator calls `_observe` at every refusal, but
+    cuDNN survives many by itself. So one counts only once torch makes an error of it, which calls `_make_error`.
+    """
 
     def __init__(self, on_error: Callable[[Refusal, list[types.FrameType]], None]) -> None:
         self.last: Refusal | None = None
@@ -49,7 +53,7 @@ class RefusalLog:
             self._on_error(self.last, [frame for frame, _ in traceback.walk_stack(self._running_frame())])
 
     def _running_frame(self) -> types.FrameType:
-        """Backward has a thread of its own, which the script's waits for."""
+        """The script's innermost frame. Backward has a thread of its own, which the script's waits for."""
         caller = sys._getframe(1)  # a frame that held itself would keep the script's frames, and their tensors
         is_in_script = frames.telling_frame(frames.live_stack(caller))
         return caller if is_in_script else sys._current_frames().get(self._thread, caller)

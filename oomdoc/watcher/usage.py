@@ -16,7 +16,11 @@ _TOUCHES_NOTHING = re.compile(
 
 
 class UsageTracker:
-    """Slows every operation, so it runs only while some tensor is under suspicion."""
+    """Collects the addresses that operations use, in `touched`, and change in place, in `written`.
+
+    It slows every operation from when it is made until `stop`. So `IdleWatch` and `NeedlessWatch` keep one only while
+    some tensor is under suspicion. They read the two sets, and clear them, as they go.
+    """
 
     def __init__(self, addresses_of: Callable[[torch.Tensor], list[int]]) -> None:
         self.touched: set[int] = set()
@@ -36,8 +40,9 @@ class UsageTracker:
             with without_overrides():
                 for tensor in tensors_in(args):
                     self.touched.update(self._addresses_of(tensor))
-                for tensor in tensors_in(args[:1]) if is_in_place else ():
-                    self.written.update(self._addresses_of(tensor))
+                if is_in_place:
+                    for tensor in tensors_in(args[:1]):
+                        self.written.update(self._addresses_of(tensor))
                 return native(*args, **kwargs)
 
         return kernel

@@ -48,7 +48,9 @@ from oomdoc.watcher.weights import optimized_weights
 MAX_EVENTS = 150_000  # in the ring. An allocation makes three, so this is about 40 steps of ResNet-50
 FIRST_STEPS = 3  # in which every operation is logged. The optimizer's state is complete, and in use, by then
 _SAMPLED_STEPS = 16  # of each loop, after which its variables are read ever more seldom
+_SAMPLING_FACTOR = 1.5  # between the steps of those later readings. Chosen so that a long job pays for few
 _MAX_LOOKS = 40  # that are remembered. At doubling intervals, one loop never has so many
+_MAX_LIST_ITEMS = 8  # of a variable, that are searched for a graph at a failure. A judgement that bounds the cost
 # The step of the first look at growth, and the factor between looks. A generation's cache grows with every token.
 _LOOKS = (4, 2)
 _LOOKS_WHILE_DECODING = (64, 8)
@@ -104,7 +106,7 @@ class Watcher(StepListener):
         self.recorder.stop()
 
     def start_peak_capture(self) -> PeakCapture:
-        """A peak that counts from now. Take it out of `peak_captures` when it has served."""
+        """Start following a peak that counts from now. Take it out of `peak_captures` when it has served."""
         self.tracker.restart_peaks()
         self.peak_captures.append(PeakCapture(first_clock=self._clock))
         return self.peak_captures[-1]
@@ -170,7 +172,7 @@ class Watcher(StepListener):
                 self.recorder.stack_sampling.on_step(self._clock, self.seen.last_resting_bytes, peak_bytes)
 
     def _label_gradients(self) -> None:
-        """Only the first steps, and those that set a new peak, are ever broken down. The others need not pay."""
+        """Label them only in the first steps and in those that set a new peak. No other is ever broken down."""
         if self._new_peak_bytes or self.tracker.all_steps <= FIRST_STEPS + 1:
             self.models.label_gradients()
 
@@ -181,7 +183,7 @@ class Watcher(StepListener):
         if len(self.seen.loops) >= MAX_SITES:
             return
         if loop.steps >= self._next_samples.get(id(loop), 0):
-            self._next_samples[id(loop)] = 0 if loop.steps < _SAMPLED_STEPS else 1.5 * loop.steps
+            self._next_samples[id(loop)] = 0 if loop.steps < _SAMPLED_STEPS else _SAMPLING_FACTOR * loop.steps
             remember(self.seen.usual_variables, tensor_variables(_live_stack()))
         if loop.steps <= FIRST_STEPS:
             self.models.note_host_bytes()
@@ -203,12 +205,16 @@ class Watcher(StepListener):
             self._capture_peaks(self._inspect(self._history(), _live_stack()))
 
     def _is_leaving_ring(self, capture: PeakCapture) -> bool:
-        """The clock counts allocations, which make three events each. This leaves most of the ring in hand."""
+        """Whether a peak must be captured now, before the ring overwrites it.
+
+        The clock counts allocations, which make three events each. So an eighth leaves most of the ring in hand.
+        """
         return not capture.is_captured and self._clock - capture.clock > self._max_events // 8
 
     def finish(self, error: BaseException | None, was_caught: bool = False) -> History:
         """Take a last look: from where the error was raised, if there was one."""
-        seen, cycle = self.seen, self.seen.cycle
+        seen = self.seen
+        earlier_cycle = seen.cycle
         has_run_out = isinstance(error, torch.cuda.OutOfMemoryError)
         with _collector_paused():
             self.tracker.read_peaks()
@@ -229,7 +235,7 @@ class Watcher(StepListener):
                     stack = [entry.tb_frame for entry in entries_of(error)] + _live_stack()
                     self._look(self._inspect(history, stack), is_last=True)
             if not error or isinstance(error, SystemExit):
-                seen.cycle = cycle  # once a script has ended, its whole trainer may be garbage
+                seen.cycle = earlier_cycle  # once a script has ended, its whole trainer may be garbage
         return history
 
     def _history(self) -> History:
@@ -245,7 +251,9 @@ class Watcher(StepListener):
             capture.capture(look.history, functools.partial(holders_at, look), always)
 
     def _look(self, look: Inspection, is_last: bool = False, captures_peaks: bool = True) -> None:
-        seen, steps = self.seen, self.tracker.all_steps
+        """Add to the observations what one inspection shows. The first also ends the logging of operations."""
+        seen = self.seen
+        steps = self.tracker.all_steps
         is_first = self.meter.is_logging_operations
         if is_first and steps:
             self.recorder.setup_blocks = look.from_setup()
@@ -266,7 +274,8 @@ class Watcher(StepListener):
     # Running out
 
     def _look_at_failure(self, history: History, error: BaseException, was_caught: bool) -> None:
-        seen, entries = self.seen, entries_of(error)
+        seen = self.seen
+        entries = entries_of(error)
         moment = history.ledger.failures()[-1]
         stack = [entry.tb_frame for entry in entries] + _live_stack()
         if self._last_caught and not was_caught:  # every error counts as caught until it ends the job
@@ -288,6 +297,7 @@ class Watcher(StepListener):
         self.holders_at_failure = holders_at(look, moment)
 
     def _on_refusal(self, refusal: Refusal, stack: list[types.FrameType]) -> None:
+        """Count an out-of-memory error under its line as it is raised, since the script may catch it."""
         if self._is_busy:
             return
         with self._carefully():
@@ -308,7 +318,7 @@ class Watcher(StepListener):
 
     @contextlib.contextmanager
     def _carefully(self) -> Iterator[None]:
-        """Our own work must neither set off the collector nor, if it fails, end the user's job."""
+        """Guard our own work, which must neither set off the collector nor, if it fails, end the user's job."""
         self._is_busy = self._collector.is_paused = True
         try:
             with _collector_paused(), without_overrides():
@@ -333,10 +343,14 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _shallow_tensors(values: list[Any]) -> list[torch.Tensor]:
-    return tensors_in([list(value[:8]) if type(value) in (list, tuple) else value for value in values])
+    """The tensors among these values, with those at the start of each list or tuple."""
+    return tensors_in([list(value[:_MAX_LIST_ITEMS]) if type(value) in (list, tuple) else value for value in values])
 
 
 def _live_stack() -> list[types.FrameType]:
-    """Without our own frames: a variable of one that held this list would make a cycle of the script's too."""
+    """The running frames, innermost first.
+
+    Our own are left out: a variable of one that held this list would make a cycle of the script's frames too.
+    """
     stack = traceback.walk_stack(sys._getframe())
     return [frame for frame, _ in stack if not frames.is_ours(frame.f_code.co_filename)]

@@ -12,18 +12,24 @@ from oomdoc.system import frames
 from oomdoc.system.frames import Place
 from oomdoc.system.units import Shape
 
-MIN_SCORES = 2**22
-_MAX_NOTED = 256
+MIN_SCORES = 2**22  # elements, or 16 MiB in float32. A judgement: a smaller matrix is not worth a finding
+_MAX_NOTED = 256  # shapes. It bounds the log of a job whose lengths vary; the smallest go first
+_HEAD_ALIGNMENT_BYTES = 16  # the memory-efficient kernel needs a head's size to be a multiple of this
 
 
 class Scores(NamedTuple):
+    """A matrix of attention scores that was built whole, and what kept it from a fused kernel."""
+
     shape: Shape
     place: Place
     obstacles: tuple[tuple[str, str], ...]
 
 
 class FallbackLog:
-    """Sits on the kernel that `scaled_dot_product_attention` falls back to, so the fused ones pay nothing."""
+    """Logs the calls of the kernel that `scaled_dot_product_attention` falls back to. The fused ones pay nothing.
+
+    The `Recorder` makes one, which replaces that kernel until `stop`. A `History` copies what is in `seen`.
+    """
 
     def __init__(self) -> None:
         self.seen: dict[Shape, Scores] = {}
@@ -47,7 +53,7 @@ class FallbackLog:
 
 
 def _obstacles(query: Any, key: Any, value: Any, mask: Any) -> Iterator[tuple[str, str]]:
-    """Those that stop the memory-efficient kernel, which takes the most, in every torch."""
+    """Yield what stops the memory-efficient kernel in every torch. Of the fused kernels, it accepts the most."""
     if not torch.backends.cuda.mem_efficient_sdp_enabled():
         yield "disabled", ""
     if query.dim() > 4:
@@ -55,14 +61,16 @@ def _obstacles(query: Any, key: Any, value: Any, mask: Any) -> Iterator[tuple[st
     is_old_card = torch.cuda.get_device_capability(query.device) < (8, 0)
     if query.dtype == torch.float64 or (query.dtype == torch.bfloat16 and is_old_card):
         yield "dtype", dtype_name(query.dtype)
-    if any(each is not None and each.stride(-1) != 1 for each in (query, key, value, mask)):
+    if any(tensor is not None and tensor.stride(-1) != 1 for tensor in (query, key, value, mask)):
         yield "strides", ""
-    if sides := [side for side in (query.shape[-1], value.shape[-1]) if side * query.element_size() % 16]:
-        yield "head_size", str(sides[0])
+    head_sizes = (query.shape[-1], value.shape[-1])
+    unaligned = [size for size in head_sizes if size * query.element_size() % _HEAD_ALIGNMENT_BYTES]
+    if unaligned:
+        yield "head_size", str(unaligned[0])
 
 
 def _older_obstacles(query: Any, key: Any) -> Iterator[tuple[str, str]]:
-    """Those that some versions of torch overcome, so they are blamed only where nothing else is."""
+    """Yield the obstacles that some versions of torch overcome. They are blamed only where nothing else is."""
     if query.dim() != 4:
         yield "dimensions", str(query.dim())
     elif query.shape[0] != key.shape[0]:

@@ -19,14 +19,22 @@ from oomdoc.watcher.attribution.request import failed_request
 from oomdoc.watcher.evidence import Breakdown, Request
 from oomdoc.watcher.steps.events import BACKWARD, FORWARD, INFERENCE, OPTIMIZER
 
-MAX_MODULES, MAX_LINES, MAX_TENSORS, TIMELINE_POINTS = 2000, 200, 20, 240
+# These bound the size of a record. Each is a judgement of how much a reader can use.
+MAX_MODULES = 2000
+MAX_LINES = 200
+MAX_TENSORS = 20
+TIMELINE_POINTS = 240
+_MAX_PHASE_STARTS = 64
 _OF_BATCH = ("activations", "inputs", "temporaries", "kv_cache")
 
 
 def breakdown(
     history: History, moment: int, allocated_bytes: int, at_failure: bool = False, request: Request | None = None
 ) -> Breakdown:
-    """`allocated_bytes` is the allocator's own figure. The history lacks a little padding, which counts as `other`."""
+    """Split the memory of one moment by category, module, line and tensor.
+
+    `allocated_bytes` is the allocator's own figure. The history lacks a little padding, which counts as `other`.
+    """
     sizes = history.ledger.sizes_at(moment)
     if 0 < allocated_bytes < sum(sizes.values()):  # some of the gaps were no padding after all
         sizes = {block: block.bytes for block in sizes}
@@ -71,7 +79,8 @@ def breakdown(
 
 
 def _tensor(history: History, block: Block, size: int, category: str) -> TensorUse:
-    identity, module = history.identity(block), history.module_of(block)
+    identity = history.identity(block)
+    module = history.module_of(block)
     operation = identity.call.name if identity.call and identity.owner is None else None
     file, line = location(history.frame_of(block))
     return TensorUse(
@@ -87,7 +96,8 @@ def _modules(history: History, blocks: list[Block], sizes: dict[Block, int]) -> 
     uses = []
     for (name, kind), owned in members.items():
         largest = history.identity(owned[0])
-        frame = next(filter(None, (history.frame_of(each) for each in owned if not history.identity(each).owner)), None)
+        results = (block for block in owned if not history.identity(block).owner)
+        frame = next(filter(None, map(history.frame_of, results)), None)
         total = sum(sizes[block] for block in owned)
         uses.append(ModuleUse(name, total, kind, largest.shape, largest.dtype, *location(frame)))
     return tuple(sorted(uses, key=lambda use: -use.bytes)[:MAX_MODULES])
@@ -128,22 +138,24 @@ def _most_elements(history: History) -> TensorUse | None:
 
 
 def _timeline(history: History, moment: int) -> Timeline:
-    """The step that holds the moment."""
-    ledger, step = history.ledger, history.mark_at(moment).step
+    """The memory over the step that holds the moment."""
+    ledger = history.ledger
+    step = history.mark_at(moment).step
     starts = [(event, mark) for event, mark in history.phase_starts() if mark.step == step]
-    first = min(moment, max(0, starts[0][0]) if starts else 0)
-    last = next((event for event, mark in history.phase_starts() if mark.step > step), ledger.end) - 1
-    last = max(last, moment)
+    step_start = max(0, starts[0][0]) if starts else 0
+    next_step_start = next((event for event, mark in history.phase_starts() if mark.step > step), ledger.end)
+    first = min(moment, step_start)
+    last = max(next_step_start - 1, moment)
     timeline = timeline_of(
         ledger,
         (block for block in ledger.blocks if block.born <= last and block.died > first),
         lambda block: history.shown_category(block, max(block.born, first)),
         fullest_moments(ledger, first, last, TIMELINE_POINTS),
-        (PhaseStart(mark.phase, event) for event, mark in starts[:64] if event <= last),
+        (PhaseStart(mark.phase, event) for event, mark in starts[:_MAX_PHASE_STARTS] if event <= last),
         origin=first,
         peak_moment=moment,
     )
-    series = sorted(timeline.series, key=lambda each: CATEGORIES.index(each.name))
+    series = sorted(timeline.series, key=lambda category: CATEGORIES.index(category.name))
     return dataclasses.replace(timeline, series=tuple(series))
 
 
@@ -159,11 +171,12 @@ def batch_bytes(history: History, step: int) -> int:
     weight_shapes = {identity.shape for identity in identities if identity.category == "parameters" and identity.shape}
     like_weights = weight_shapes | {shape[::-1] for shape in weight_shapes}
 
-    def grows(block: Block) -> bool:
-        birth, identity = history.mark_at(block.born), history.identity(block)
+    def grows_with_batch(block: Block) -> bool:
+        birth = history.mark_at(block.born)
+        identity = history.identity(block)
         is_cast = identity.call and identity.call.name == "_to_copy"
         is_for_weight = identity.shape in like_weights and (is_cast or birth.phase == BACKWARD)
         is_of_batch = history.category(block, block.born) in _OF_BATCH
         return birth.step == step and birth.phase != OPTIMIZER and is_of_batch and not is_for_weight
 
-    return _peak_bytes_of(history, filter(grows, history.ledger.allocations))
+    return _peak_bytes_of(history, filter(grows_with_batch, history.ledger.allocations))

@@ -12,6 +12,7 @@ from oomdoc.watcher.evidence import IdleCheckpointing
 
 
 def idle_checkpointing(history: History, moment: int, activations: Sequence[Block]) -> IdleCheckpointing | None:
+    """Find the activations of modules whose checkpointing is on, though this step never went through it."""
     switched_on = history.checkpointed_modules
     if not switched_on:
         return None
@@ -32,10 +33,12 @@ def idle_checkpointing(history: History, moment: int, activations: Sequence[Bloc
     blocks = [block for owned in members.values() for block in owned]
     places = Counter(location(history.frame_of(block)) for block in blocks)
     name, is_training = switched_on[max(members, key=lambda key: len(members[key]))]
-    return IdleCheckpointing(sum(each.bytes for each in blocks), places.most_common(1)[0][0], name, not is_training)
+    total_bytes = sum(block.bytes for block in blocks)
+    return IdleCheckpointing(total_bytes, places.most_common(1)[0][0], name, in_eval_mode=not is_training)
 
 
 @functools.lru_cache(maxsize=4096)
 def _checkpoints(filename: str, function: str) -> bool:
+    """Whether a frame of this function is part of activation checkpointing."""
     is_library = frames.origin_of(filename) in (frames.LIBRARY, frames.TORCH)
     return function == "checkpoint" or (is_library and "checkpoint" in frames.short_path(filename))

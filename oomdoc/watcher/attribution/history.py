@@ -19,7 +19,7 @@ from oomdoc.watcher.steps.events import BACKWARD, FORWARD, INFERENCE, INPUT, SET
 
 _USES_LIBRARIES = re.compile(r"mm$|mv$|dot$|_addmm|conv|cudnn|linalg|fft|attention|transformer")
 _SHORT_NAMES = re.compile(r"^_+(scaled_dot_product_)?|^native_|_with_indices$|_forward$")
-_KV_CACHE_DEPTH = 12  # frames
+_KV_CACHE_DEPTH = 12  # innermost frames. Chosen to reach past torch's own without reading whole stacks
 _KV_CACHE_FILES = ("transformers/cache_utils.py", "transformers\\cache_utils.py")
 _ASKS_FOR_WORKSPACE = re.compile(r"conv|cudnn|fft")
 
@@ -44,20 +44,30 @@ def _is_checkpointing(frame: Frame) -> bool:
 
 
 class History:
+    """Takes a snapshot of a `Recorder`, and answers what each block in it is and where it came from.
+
+    `Watcher` makes one for each look, and `OtherCards` one for each further card. Making it is the costly part: it
+    reads the logged operations, then the stacks, then the labels, and a later source overrides an earlier one. It
+    also teaches the recorder its precedents and workspaces. After that it is only read.
+
+    A moment is an index into the ledger's events. The clock is the allocator's count of allocations.
+    """
+
     def __init__(self, recorder: Recorder) -> None:
         self.snapshot = recorder.meter.snapshot()
         self.ledger = recorder.meter.ledger(self.snapshot)
-        self._recorder, self.precedents = recorder, recorder.precedents
-        self.fallbacks, self.checkpointed_modules = (
-            list(recorder.fallbacks.seen.values()),
-            recorder.checkpointed_modules,
-        )
+        self._recorder = recorder
+        self.precedents = recorder.precedents
+        self.fallbacks = list(recorder.fallbacks.seen.values())
+        self.checkpointed_modules = recorder.checkpointed_modules
         self.model_methods = recorder.model_methods
-        self.module_ids_in, self.module_types_in = recorder.markers.module_ids_in, recorder.markers.module_types_in
+        self.module_ids_in = recorder.markers.module_ids_in
+        self.module_types_in = recorder.markers.module_types_in
         self._clock_at_start = recorder.meter.clock() - len(self.ledger.allocations)
         if recorder.stack_sampling:
             recorder.stack_sampling.lend_stacks(self.ledger, self._clock_at_start)
-        self.marks, self.host_bytes = list(recorder.marks), recorder.host_bytes
+        self.marks = list(recorder.marks)
+        self.host_bytes = recorder.host_bytes
         self._mark_events = [self.first_event_after(mark.clock) for mark in self.marks]
         self._backward_events = [
             event for event, mark in zip(self._mark_events, self.marks, strict=True) if mark.phase == BACKWARD
@@ -72,14 +82,18 @@ class History:
         self._read_precedents()
 
     def first_event_after(self, clock: int) -> int:
-        """The event of the first allocation after a reading of the clock."""
-        index, allocations = clock - self._clock_at_start, self.ledger.allocations
-        return -1 if index < 0 else allocations[index].born if index < len(allocations) else self.ledger.end
+        """The event of the first allocation after a reading of the clock, or -1 if that has left the history."""
+        index = clock - self._clock_at_start
+        if index < 0:
+            return -1
+        allocations = self.ledger.allocations
+        return allocations[index].born if index < len(allocations) else self.ledger.end
 
     def clock_at(self, moment: int) -> int:
         return self._clock_at_start + bisect.bisect_right(self.ledger.allocations, moment, key=lambda block: block.born)
 
     def mark_at(self, moment: int) -> Mark:
+        """The phase and the step that a moment lies in."""
         if 0 <= moment < self.ledger.end and self.ledger.events[moment]["action"] == "oom":
             # A failed request does not move the clock, so it counts with the allocation that would have come next.
             moment = self.first_event_after(self.clock_at(moment))
@@ -92,7 +106,7 @@ class History:
         return self._identities.get(block, _UNKNOWN)
 
     def category(self, block: Block, moment: int) -> str:
-        """A label decides; failing that, the phase in which the block was born and how long it lived."""
+        """Classify a block by its label or, failing that, by the phase of its birth and how long it has lived."""
         identity = self.identity(block)
         if identity.category and identity.category != "inputs":
             return identity.category
@@ -115,10 +129,12 @@ class History:
         return "temporaries"
 
     def shown_category(self, block: Block, moment: int) -> str:
+        """Like `category`, but the weights of a model that is never called count as parameters."""
         category = self.category(block, moment)
         return "parameters" if category == "other" and block.address in self._recorder.spare_weights else category
 
     def _category_of_result(self, block: Block, birth: Mark, age_steps: int) -> str:
+        """Classify what a forward pass made, by whether it lasts until a backward uses it."""
         index = bisect.bisect_right(self._backward_events, block.born)
         backward = self._backward_events[index] if index < len(self._backward_events) else None
         has_own_backward = backward is not None and self.mark_at(backward).step == birth.step
@@ -130,12 +146,16 @@ class History:
         return "temporaries" if backward is not None and block.died < backward else "activations"
 
     def running_module(self, stack: Sequence[Frame]) -> ModuleName | None:
-        """The innermost in a recorded stack. One that is shared goes by its name under the module that called it."""
-        names, found = self._recorder.names, None
-        for module in [names[key] for key in reversed(self.module_ids_in(stack)) if key in names]:
-            prefix = f"{found.name}." if found else ""
-            under_caller = (each for each in (module.name, *module.other_names) if each.startswith(prefix))
-            found = module._replace(name=next(under_caller, module.name)) if module.other_names else module
+        """The innermost module in a recorded stack. A shared one goes by its name under the module that called it."""
+        names = self._recorder.names
+        outermost_first = [names[key] for key in reversed(self.module_ids_in(stack)) if key in names]
+        found = None
+        for module in outermost_first:
+            if module.other_names:
+                prefix = f"{found.name}." if found else ""
+                under_caller = (name for name in (module.name, *module.other_names) if name.startswith(prefix))
+                module = module._replace(name=next(under_caller, module.name))
+            found = module
         return found
 
     def module_of(self, block: Block) -> tuple[str, str] | None:
@@ -146,7 +166,9 @@ class History:
         if module and module.has_children and identity.call and not identity.owner:
             # A function that a larger module calls, such as F.relu, counts as a layer of its own.
             function = f"{_SHORT_NAMES.sub('', identity.call.name)}()"
-            return function if module.name == module.type else f"{module.name}.{function}", "function"
+            is_root = module.name == module.type
+            name = function if is_root else f"{module.name}.{function}"
+            return name, "function"
         return module[:2] if module else None
 
     def frame_of(self, block: Block) -> Frame | None:
@@ -157,7 +179,7 @@ class History:
         return self._forward_results.get(block, block)
 
     def _trace_backward(self) -> dict[Block, Block]:
-        """Backward has no Python stack, so its results go by the forward result whose node made them."""
+        """Map each result of backward, which has no Python stack, to the forward result whose node made it."""
         by_node: dict[int, Block] = {}
         found = {}
         for block in self.ledger.allocations:
@@ -175,9 +197,11 @@ class History:
         return found
 
     def _read_operations(self) -> None:
+        """Give the outputs of each logged operation their shapes, and find the workspaces among its other blocks."""
         allocations = self.ledger.allocations
         for call in self.calls:  # an inner call ends, and so comes, before the outer one
-            first, last = call.first_clock - self._clock_at_start, call.last_clock - self._clock_at_start
+            first = call.first_clock - self._clock_at_start
+            last = call.last_clock - self._clock_at_start
             if first < 0:
                 continue
             made = {block.address: block for block in allocations[first:last]}
@@ -189,22 +213,27 @@ class History:
                 if block in self._identities:
                     continue
                 stays = block.died == self.ledger.end and not call.failed and _USES_LIBRARIES.search(call.name)
-                is_workspace = stays or (block.died == block.born + 1 and _ASKS_FOR_WORKSPACE.search(call.name))
+                is_freed_at_once = block.died == block.born + 1
+                is_workspace = stays or (is_freed_at_once and _ASKS_FOR_WORKSPACE.search(call.name))
                 self._identities[block] = Identity("workspace" if is_workspace else None, call=call)
                 if stays:
                     self._recorder.library_blocks.add((block.address, block.requested_bytes))
 
     def _read_precedents(self) -> None:
-        """For the blocks that were made after the log of operations had stopped."""
+        """Describe the blocks from after the log of operations had stopped, by what their lines made before."""
         logged = self.calls[-1].last_clock - self._clock_at_start if self.calls else len(self.ledger.allocations)
         for block in self.ledger.allocations[max(0, logged) :]:
-            if block.requested_bytes < MIN_BYTES or not (precedents := self.precedents.at(block.frames)):
+            if block.requested_bytes < MIN_BYTES:
+                continue
+            precedents = self.precedents.at(block.frames)
+            if not precedents:
                 continue
             identity = self._identities[block]
             identity.is_under_no_grad = self.precedents.was_under_no_grad(block.frames)
-            alike = [each for each in precedents if each.requested_bytes == block.requested_bytes]
-            if identity.shape is None and len({(each.shape, each.dtype) for each in alike}) == 1:
-                identity.shape, identity.dtype = alike[0].shape, alike[0].dtype
+            alike = [precedent for precedent in precedents if precedent.requested_bytes == block.requested_bytes]
+            if identity.shape is None and len({(precedent.shape, precedent.dtype) for precedent in alike}) == 1:
+                identity.shape = alike[0].shape
+                identity.dtype = alike[0].dtype
                 identity.call = alike[0].call if len(alike) == 1 else None
 
     def _read_sharding_buffers(self) -> None:
@@ -213,12 +242,13 @@ class History:
                 self._identities[block].category = category
 
     def _read_kv_cache(self) -> None:
-        """Its tensors are replaced at every token, so they go by the code that made them."""
+        """Find the KV cache by the code that made it, since its tensors are replaced at every token."""
         for block in self.ledger.blocks:
             if any(frame["filename"].endswith(_KV_CACHE_FILES) for frame in block.frames[:_KV_CACHE_DEPTH]):
                 self._identities[block].category = "kv_cache"
 
     def _read_labels(self) -> None:
+        """Apply each label to the blocks that were the latest at its addresses when it was made."""
         at_address: dict[int, list[Block]] = defaultdict(list)
         for block in self.ledger.blocks:  # in order of birth
             at_address[block.address].append(block)
@@ -230,5 +260,7 @@ class History:
                 blocks = at_address.get(address, [])
                 if index := bisect.bisect_left(blocks, max(moment, 0), key=lambda block: block.born):
                     identity = self._identities[blocks[index - 1]]
-                    identity.category, identity.owner = label.category, owner
-                    identity.shape, identity.dtype = tuple(shape), dtype_name(dtype)
+                    identity.category = label.category
+                    identity.owner = owner
+                    identity.shape = tuple(shape)
+                    identity.dtype = dtype_name(dtype)

@@ -13,10 +13,12 @@ def host_bytes(modules: Sequence[nn.Module], optimizers: Iterable[torch.optim.Op
     tensors: list[torch.Tensor] = []
     for module in modules:
         is_offloaded = hasattr(module, "_hf_hook")  # accelerate leaves a meta tensor where the weight was
-        tensors += [each for each in module.parameters(recurse=False) if is_offloaded or each.device.type != "meta"]
+        weights = module.parameters(recurse=False)
+        tensors += [weight for weight in weights if is_offloaded or weight.device.type != "meta"]
     for optimizer in optimizers:
         tensors += weights_in(optimizer)
         state = tree_leaves([*optimizer.state, *optimizer.state.values()])
-        tensors += [each for each in state if isinstance(each, torch.Tensor) and each.dim()]  # not the count of steps
-    parts = map(own_part, {id(each): each for each in tensors if not nn.parameter.is_lazy(each)}.values())
-    return sum(each.numel() * each.element_size() for each in parts if each.device.type != "cuda")
+        tensors += [leaf for leaf in state if isinstance(leaf, torch.Tensor) and leaf.dim()]  # not the count of steps
+    distinct = {id(tensor): tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)}
+    parts = map(own_part, distinct.values())
+    return sum(part.numel() * part.element_size() for part in parts if part.device.type != "cuda")

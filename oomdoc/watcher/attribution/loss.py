@@ -18,12 +18,18 @@ from oomdoc.watcher.steps.events import FORWARD, INFERENCE
 _NAMED_LOSS = re.compile(r"loss|criteri|cross_entropy|kl_div", re.IGNORECASE)
 _NAMED_HEAD = re.compile(r"lm_head|logits|vocab|embed_out|predictions\.decoder")
 _LAYER_OPERATIONS = re.compile(r"mm$|convolution")
-_MIN_VOCABULARY, _MIN_WIDENING = 8000, 10
+# Both are judgements, chosen to tell a language model's head from a classifier's and from a wide hidden layer.
+_MIN_VOCABULARY = 8000  # outputs
+_MIN_WIDENING = 10  # outputs for each input
 
 
 def loss_use(history: History, moment: int, blocks: Sequence[Block], request: Request | None) -> LossUse | None:
-    """`blocks` are the live results of this step. A gradient goes with the result that it is the gradient of."""
-    vocabulary, model_end = _vocabulary(history, request), _end_of_model(history, moment)
+    """Measure the tensors of the loss and of the logits.
+
+    `blocks` are the live results of this step. A gradient goes with the result that it is the gradient of.
+    """
+    vocabulary = _vocabulary(history, request)
+    model_end = _end_of_model(history, moment)
 
     def is_logits(shape: Shape | None) -> bool:
         return bool(shape and vocabulary in shape[1:])
@@ -37,7 +43,7 @@ def loss_use(history: History, moment: int, blocks: Sequence[Block], request: Re
         return is_forward and is_after_model and not history.identity(origin).is_under_no_grad
 
     own = sorted(filter(is_of_loss, blocks), key=lambda block: -block.bytes)
-    tensors = [(each.bytes, history.identity(each).shape, history.forward_result(each).frames) for each in own]
+    tensors = [(block.bytes, history.identity(block).shape, history.forward_result(block).frames) for block in own]
     if request:
         stack = history.ledger.stack_at(moment)
         if is_logits(request.shape) or _is_in_loss(history, stack):
@@ -48,9 +54,9 @@ def loss_use(history: History, moment: int, blocks: Sequence[Block], request: Re
     for size_bytes, _, stack in tensors:
         if frame := frames.telling_frame(stack):
             places[location(frame)] += size_bytes
-    _, shape, stack = max(tensors, key=lambda each: (bool(each[1]), each[0]))
+    _, shape, stack = max(tensors, key=lambda tensor: (bool(tensor[1]), tensor[0]))  # the largest with a shape
     return LossUse(
-        bytes=sum(each[0] for each in tensors),
+        bytes=sum(size_bytes for size_bytes, _, _ in tensors),
         tensors=len(tensors),
         place=places.most_common(1)[0][0] if places else Place(),
         shape=shape,
@@ -60,7 +66,10 @@ def loss_use(history: History, moment: int, blocks: Sequence[Block], request: Re
 
 
 def _is_in_loss(history: History, stack: Sequence[Frame]) -> bool:
-    """`compute_loss` often calls the model as well, so only the innermost module and the calls inside it count."""
+    """Whether a stack runs through a function or module that is named as a loss.
+
+    `compute_loss` often calls the model as well, so only the innermost module and the calls inside it count.
+    """
     for frame in stack:
         if frame["filename"] == MARKER_FILE:
             return any(map(_NAMED_LOSS.search, history.module_types_in([frame])))
@@ -70,20 +79,28 @@ def _is_in_loss(history: History, stack: Sequence[Frame]) -> bool:
 
 
 def _is_in_method(history: History, block: Block) -> bool:
-    """One of a model's own that was called directly, such as `encode`. A `training_step` has the loss in it too."""
+    """Whether a block was made in a model's method that was called directly, such as `encode`.
+
+    A `training_step` does not count, since it has the loss in it too.
+    """
     outside = itertools.takewhile(lambda frame: frame["filename"] != MARKER_FILE, reversed(block.frames))
-    own = (each for each in outside if frames.origin_of(each["filename"]) <= frames.LIBRARY)
-    return any((x["filename"], x["name"]) in history.model_methods and not x["name"].endswith("step") for x in own)
+    for frame in outside:
+        if frames.origin_of(frame["filename"]) > frames.LIBRARY or frame["name"].endswith("step"):
+            continue
+        if (frame["filename"], frame["name"]) in history.model_methods:
+            return True
+    return False
 
 
 def _end_of_model(history: History, moment: int) -> int | None:
     """The last event in which a layer allocated, in the forward pass that leads to the moment."""
-    weights = (history.identity(each) for each in history.ledger.blocks)
-    shapes = {each.shape for each in weights if each.category == "parameters" and each.shape and len(each.shape) > 1}
-    shapes |= {each[::-1] for each in shapes}
+    identities = map(history.identity, history.ledger.blocks)
+    weights = (identity for identity in identities if identity.category == "parameters")
+    shapes = {weight.shape for weight in weights if weight.shape and len(weight.shape) > 1}
+    shapes |= {shape[::-1] for shape in shapes}
 
     def is_of_layer(block: Block) -> bool:
-        """A module with weights, or a function that is given one."""
+        """Whether a module made it, or a function that was given a weight."""
         call = history.identity(block).call
         takes_weight = call and _LAYER_OPERATIONS.search(call.name) and not shapes.isdisjoint(call.input_shapes)
         return bool(takes_weight or history.running_module(block.frames))

@@ -25,7 +25,7 @@ class ModuleMarkers:
         self._spare: list[Callable[..., Any]] = []
 
     def marker_for(self, module: nn.Module) -> Callable[..., Any]:
-        """The function through which to call it."""
+        """The function through which to call a module."""
         return self._markers.get(id(module)) or self._add(module)
 
     def module_ids_in(self, frames: Sequence[Frame]) -> list[int]:
@@ -36,7 +36,9 @@ class ModuleMarkers:
         return [self._modules[name][1] for name in self._names_in(frames)]
 
     def _names_in(self, frames: Sequence[Frame]) -> list[str]:
-        return [each["name"] for each in frames if each["filename"] == MARKER_FILE and each["name"] in self._modules]
+        return [
+            frame["name"] for frame in frames if frame["filename"] == MARKER_FILE and frame["name"] in self._modules
+        ]
 
     def _add(self, module: nn.Module) -> Callable[..., Any]:
         if self._spare:  # some scripts make a module at every step

@@ -20,8 +20,10 @@ from oomdoc.watcher.stack_sampling import StackSampling
 from oomdoc.watcher.steps.events import SETUP
 from oomdoc.watcher.weights import scales_of, weights_in
 
-_MAX_MARKS = 20_000
-_MAX_NAMES = 200_000
+# These are judgements that bound the recorder's own memory in a long job.
+_MAX_MARKS = 20_000  # and as many labels of inputs and gradients
+_MAX_NAMES = 200_000  # past this, those of earlier models are forgotten
+_MAX_STATE_LABELS = 24  # `label_state` adds three, so these are its last eight calls
 # transformers' and diffusers', timm's, and MONAI's
 _CHECKPOINTING_SWITCHES = ("gradient_checkpointing", "grad_checkpointing", "use_checkpoint")
 
@@ -29,6 +31,8 @@ Owned = Sequence[tuple[torch.Tensor, torch.Tensor | None]]  # each with the para
 
 
 class Mark(NamedTuple):
+    """The start of a phase, at one reading of the allocator's clock."""
+
     clock: int
     phase: str
     step: int
@@ -53,7 +57,7 @@ class Label(NamedTuple):
 
 
 class Follower(Protocol):
-    """Keeps the same for other cards."""
+    """Hears of each mark and label, so as to keep them for other cards. See `OtherCards`."""
 
     def mark(self, phase: str, step: int) -> None: ...
     def label(self, category: str, tensors: Owned) -> None: ...
@@ -67,18 +71,26 @@ class ModuleName(NamedTuple):
 
 
 class Recorder:
+    """Turns on the allocator's history, and keeps the marks, labels and names that explain it.
+
+    `Watcher` makes one, which starts recording, and calls `mark` at each phase. `ModelsInUse` and `StepInputs` label
+    the tensors that they know. A `History` may be made from it at any time until `stop`.
+    """
+
     def __init__(self, meter: Meter, max_events: int, stack_sampling: StackSampling | None = None) -> None:
-        self.meter, self.stack_sampling = meter, stack_sampling
+        self.meter = meter
+        self.stack_sampling = stack_sampling
         self.marks: deque[Mark] = deque([Mark(0, SETUP, 0)], maxlen=_MAX_MARKS)
         self.labels: deque[Label] = deque()
-        self.state_labels: deque[Label] = deque(maxlen=24)
+        self.state_labels: deque[Label] = deque(maxlen=_MAX_STATE_LABELS)
         self.names: dict[int, ModuleName] = {}  # by the id of a module, or of one of its tensors
         self.markers = ModuleMarkers()
         self.library_blocks: set[tuple[int, int]] = set()  # address and bytes of the workspaces that stay
         self.host_bytes = 0
         self.setup_blocks: set[tuple[int, int]] | None = None  # likewise, of those from before the first step
         self.checkpointed_modules: dict[int, tuple[str, bool]] = {}  # by id: its type, and whether it was training
-        self.precedents, self.fallbacks = Precedents(), FallbackLog()
+        self.precedents = Precedents()
+        self.fallbacks = FallbackLog()
         self.spare_weights: set[int] = set()  # the addresses of those of models that are never called
         self.follower: Follower | None = None
         self.model_methods: set[tuple[str, str]] = set()  # the file and name of each, for modules with weights
@@ -102,7 +114,7 @@ class Recorder:
                 self.follower.mark(phase, step)
 
     def note_checkpointing(self, model: nn.Module) -> None:
-        """As it is about to run with gradients on."""
+        """Note which modules have checkpointing switched on, as the model is about to run with gradients."""
         for module in model.modules():
             if any(vars(module).get(name) is True for name in _CHECKPOINTING_SWITCHES):
                 self.checkpointed_modules[id(module)] = (type(model).__name__, module.training)
@@ -114,49 +126,53 @@ class Recorder:
         self._add(self._label("inputs", tensors))
 
     def label_gradients(self, parameters: Iterable[torch.Tensor]) -> None:
-        gradients = ((each.grad, each) for each in parameters if each.is_leaf and each.grad is not None)
+        gradients = ((weight.grad, weight) for weight in parameters if weight.is_leaf and weight.grad is not None)
         self._add(self._label("gradients", gradients))
 
     def label_bucket(self, bucket: torch.Tensor) -> None:
-        """One of DDP's, which holds a copy of some gradients."""
+        """Label one of DDP's buckets, which holds a copy of some gradients."""
         self._add(self._label("gradients", [(bucket, None)]))
 
     def note_spare_models(self, models: Iterable[nn.Module]) -> None:
-        """Such as a moving average. They get no label, since a finding may yet call them a leak or idle."""
-        self.spare_weights.update(
-            at for model in models for each in model.parameters() for at in self.meter.addresses_of(each)
-        )
+        """Note the weights of models that are never called, such as a moving average.
+
+        They get no label, since a finding may yet call them a leak or idle.
+        """
+        for model in models:
+            for weight in model.parameters():
+                self.spare_weights.update(self.meter.addresses_of(weight))
 
     def label_state(self, models: Sequence[nn.Module], optimizers: Sequence[torch.optim.Optimizer]) -> None:
         """Label what lasts, and learn the modules' names. Both stay known after the model is gone."""
         self._learn_names(models)
-        for model in () if self.checkpointed_modules else models:
-            self.note_checkpointing(model)
+        if not self.checkpointed_modules:
+            for model in models:
+                self.note_checkpointing(model)
         modules = [module for model in models for module in model.modules()]
-        parameters = [each for module in modules for each in module.parameters(recurse=False)]
+        parameters = [weight for module in modules for weight in module.parameters(recurse=False)]
         states = []
         for optimizer in optimizers:
             parameters += weights_in(optimizer)
             states += [(leaf, key) for key, state in optimizer.state.items() for leaf in tree_leaves(state)]
-        masters = {id(each): each for each in master_weights(modules, optimizers)}
-        states += [(each, each) for each in masters.values()]
-        parameters = [each for each in parameters if not nn.parameter.is_lazy(each) and id(each) not in masters]
+        masters = {id(master): master for master in master_weights(modules, optimizers)}
+        states += [(master, master) for master in masters.values()]
+        parameters = [weight for weight in parameters if not nn.parameter.is_lazy(weight) and id(weight) not in masters]
         scales = [pair for module in modules for pair in scales_of(module)]
         self.label_gradients(parameters)
         self.state_labels += [
-            self._label("buffers", ((each, each) for module in modules for each in other_tensors(module))),
+            self._label("buffers", ((buffer, buffer) for module in modules for buffer in other_tensors(module))),
             self._label("optimizer", ((leaf, key) for leaf, key in states if isinstance(leaf, torch.Tensor))),
-            self._label("parameters", [*((each, each) for each in parameters), *scales]),
+            self._label("parameters", [*((weight, weight) for weight in parameters), *scales]),
         ]
 
     def note_host_bytes(self, models: Sequence[nn.Module], optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        """Only while the job is at work: before and after, its weights may be on the host for other reasons."""
+        """Note what is kept off the card, once the job is at work. Before and after, it may be for other reasons."""
         if self.phase != SETUP:
             modules = [module for model in models for module in model.modules()]
             self.host_bytes = max(self.host_bytes, host_bytes(modules, optimizers))
 
     def _label(self, category: str, tensors: Iterable[tuple[torch.Tensor, torch.Tensor | None]]) -> Label:
-        """For tensors that are alive now, each with the parameter or buffer that it belongs to."""
+        """Make a label for tensors that are alive now, each with the parameter or buffer that it belongs to."""
         tensors = list(tensors)
         if self.follower:
             self.follower.label(category, tensors)
@@ -170,27 +186,36 @@ class Recorder:
     def _learn_names(self, models: Sequence[nn.Module]) -> None:
         names: dict[int, ModuleName] = {}
         other_names: dict[int, list[str]] = defaultdict(list)
-        weighty = [model for model in models if next(model.parameters(), None) is not None]
-        for model in weighty or models:
+        with_weights = [model for model in models if next(model.parameters(), None) is not None]
+        for model in with_weights or models:
             root = type(model).__name__
             for path, module in model.named_modules(remove_duplicate=False):
                 path = path.removeprefix(COMPILED_PREFIX).lstrip(".")
-                name = (f"{root}.{path}" if len(weighty) > 1 else path) if path else root
+                if not path:
+                    name = root
+                elif len(with_weights) > 1:
+                    name = f"{root}.{path}"
+                else:
+                    name = path
                 entry = names.setdefault(id(module), ModuleName(name, type(module).__name__, has_children(module)))
                 if name != entry.name:
                     other_names[id(module)].append(name)
                 for tensor in [*module.parameters(recurse=False), *other_tensors(module)]:
                     names.setdefault(id(tensor), entry)
-        kinds = {type(module) for model in weighty for module in model.modules()}
-        self.model_methods |= {each for kind in kinds for each in _methods_of(kind)}
+        kinds = {type(module) for model in with_weights for module in model.modules()}
+        self.model_methods |= {method for kind in kinds for method in _methods_of(kind)}
         names |= {key: names[key]._replace(other_names=tuple(others)) for key, others in other_names.items()}
-        self.names = (self.names if len(self.names) < _MAX_NAMES else {}) | names
+        earlier_names = self.names if len(self.names) < _MAX_NAMES else {}
+        self.names = earlier_names | names
 
 
 def _methods_of(kind: type) -> Iterator[tuple[str, str]]:
-    for value in (value for base in kind.__mro__ for value in vars(base).values()):
-        if inspect.isfunction(value) and inspect.isfunction(method := inspect.unwrap(value)):
-            yield method.__code__.co_filename, method.__code__.co_name
+    """The file and name of each method of a class, with those that it inherits."""
+    for base in kind.__mro__:
+        for value in filter(inspect.isfunction, vars(base).values()):
+            method = inspect.unwrap(value)
+            if inspect.isfunction(method):
+                yield method.__code__.co_filename, method.__code__.co_name
 
 
 def other_tensors(module: nn.Module) -> Iterator[torch.Tensor]:

@@ -11,36 +11,56 @@ from oomdoc.system.frames import Frame, location
 from oomdoc.system.units import Shape
 from oomdoc.watcher.attribution.history import History
 from oomdoc.watcher.attribution.markers import MARKER_FILE
+from oomdoc.watcher.attribution.precedents import Precedent
 from oomdoc.watcher.attribution.shapes import stretched, takes
 from oomdoc.watcher.evidence import Request
 
 _SAYS_NOTHING = re.compile(r"^(_|<|forward$|apply$|convert$|fn$|inner|new_|decorate)|wrap")
-_NAMES_SHOWN = 3
+_NAMES_SHOWN = 3  # functions. Chosen to keep the chain short enough for a report's line
 
 
 def failed_request(history: History, moment: int, nearby: Sequence[Shape] = ()) -> Request:
-    """`nearby` are the shapes of the tensors at hand, which help in a step whose operations were not logged."""
+    """Describe the request that failed at a moment.
+
+    `nearby` are the shapes of the tensors at hand, which help in a step whose operations were not logged.
+    """
     event = history.ledger.events[moment]
-    size_bytes, stack = event["size"], event.get("frames") or ()
-    place, function = location(frames.telling_frame(stack)), library_function(stack)
+    size_bytes = event["size"]
+    stack = event.get("frames") or ()
+    place = location(frames.telling_frame(stack))
+    function = library_function(stack)
     clock = history.clock_at(moment)
     if calls := [call for call in history.calls if call.failed and call.last_clock == clock]:
-        wanted = (each for call in reversed(calls) for each in call.wanted)
-        shape, dtype = next((each for each in wanted if takes(each[0], _bytes_of(each[1]), size_bytes)), (None, None))
+        wanted = (output for call in reversed(calls) for output in call.wanted)
+        fitting = ((shape, dtype) for shape, dtype in wanted if takes(shape, _bytes_of(dtype), size_bytes))
+        shape, dtype = next(fitting, (None, None))
         return Request(size_bytes, place, calls[-1].name, calls[-1].input_shapes, shape, dtype, function)
     precedents = history.precedents.at(stack)
-    found = [(each, each.shape) for each in precedents if takes(each.shape, _bytes_of(each.dtype), size_bytes)]
-    found = found or [
-        (each, shape)
-        for each in precedents
-        if (shape := stretched(each.shape, _bytes_of(each.dtype), size_bytes, nearby))
-    ]
-    names = {each.call.name for each in [pair[0] for pair in found] or precedents}
-    shapes = {(shape, each.dtype) for each, shape in found}
-    if len(shapes) > 1:  # a result with no sides of 1 is likelier than an operand that is ready to broadcast
-        shapes = {each for each in shapes if 1 not in each[0][1:] and math.prod(each[0]) > 1}
-    shape, dtype = shapes.pop() if len(shapes) == 1 else (None, None)
-    return Request(size_bytes, place, names.pop() if len(names) == 1 else None, (), shape, dtype, function)
+    matches = _matching_precedents(precedents, size_bytes, nearby)
+    likely = [precedent for precedent, _ in matches] or precedents
+    operations = {precedent.call.name for precedent in likely}
+    operation = operations.pop() if len(operations) == 1 else None
+    results = {(shape, precedent.dtype) for precedent, shape in matches}
+    if len(results) > 1:  # a result with no sides of 1 is likelier than an operand that is ready to broadcast
+        results = {(shape, dtype) for shape, dtype in results if 1 not in shape[1:] and math.prod(shape) > 1}
+    shape, dtype = results.pop() if len(results) == 1 else (None, None)
+    return Request(size_bytes, place, operation, (), shape, dtype, function)
+
+
+def _matching_precedents(
+    precedents: list[Precedent], size_bytes: int, nearby: Sequence[Shape]
+) -> list[tuple[Precedent, Shape]]:
+    """The earlier results that have this size or, failing those, can be stretched to it. Each with that shape."""
+    matches = []
+    for precedent in precedents:
+        if takes(precedent.shape, _bytes_of(precedent.dtype), size_bytes):
+            matches.append((precedent, precedent.shape))
+    if matches:
+        return matches
+    for precedent in precedents:
+        if shape := stretched(precedent.shape, _bytes_of(precedent.dtype), size_bytes, nearby):
+            matches.append((precedent, shape))
+    return matches
 
 
 def library_function(stack: Sequence[Frame]) -> str | None:
@@ -54,8 +74,8 @@ def _names_under_user(stack: Sequence[Frame]) -> Iterator[str]:
         origin = frames.origin_of(frame["filename"])
         if origin == frames.USER or frame["filename"] == MARKER_FILE:
             return
-        is_told = origin != frames.PLUMBING or frame["name"] == "deepcopy"
-        if is_told and not _SAYS_NOTHING.search(frame["name"]):
+        is_telling = origin != frames.PLUMBING or frame["name"] == "deepcopy"
+        if is_telling and not _SAYS_NOTHING.search(frame["name"]):
             yield frame["name"]
 
 

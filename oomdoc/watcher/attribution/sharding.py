@@ -9,10 +9,11 @@ from oomdoc.compat.distributed import BUCKET_MAKERS, SHARDING_BUFFERS, SHARDING_
 from oomdoc.system.frames import Frame
 from oomdoc.watcher.weights import weights_in
 
-_DEPTH = 16  # frames
+_DEPTH = 16  # innermost frames. Chosen to reach past torch's own without reading whole stacks
 
 
 def category_by_maker(stack: Sequence[Frame]) -> str | None:
+    """The category of a block that one of these libraries made for itself, from its stack."""
     if stack and stack[0]["name"] in BUCKET_MAKERS and stack[0]["filename"].endswith("distributed.py"):
         return "gradients"
     for frame in stack[:_DEPTH]:
@@ -22,8 +23,8 @@ def category_by_maker(stack: Sequence[Frame]) -> str | None:
 
 
 def master_weights(modules: Sequence[nn.Module], optimizers: Sequence[torch.optim.Optimizer]) -> Iterator[torch.Tensor]:
-    """DeepSpeed hands its optimizer float32 copies of the weights, which count as that optimizer's state."""
+    """Yield the float32 copies of the weights that DeepSpeed hands its optimizer. They count as optimizer state."""
     if any(type(module).__module__.startswith("deepspeed.") for module in modules):
         for optimizer in optimizers:
             trained = [*optimizer.state, *weights_in(optimizer)]
-            yield from (each for each in trained if type(each) is torch.Tensor)
+            yield from (weight for weight in trained if type(weight) is torch.Tensor)

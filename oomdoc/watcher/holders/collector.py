@@ -14,7 +14,11 @@ _MAX_CYCLE_SEARCHES = 3  # each costs a few looks, so give up on a cycle that ca
 
 
 class CollectorWatch:
-    """`Watcher` makes one, and Python calls it before and after each collection until `stop`."""
+    """Measures the GPU memory that each garbage collection frees, and asks for a look when there was some.
+
+    `Watcher` makes one, and Python calls it before and after each collection until `stop`. After a failure the watcher
+    calls `measure_garbage`.
+    """
 
     def __init__(self, tracker: StepTracker, meter: Meter, look_soon: Callable[[], None]) -> None:
         self.is_paused = False
@@ -29,7 +33,7 @@ class CollectorWatch:
         gc.callbacks.remove(self._on_collection)
 
     def measure_garbage(self) -> None:
-        """Collect now. Once the job has failed, nothing is lost by that."""
+        """Collect now, and note what that frees. Once the job has failed, nothing is lost by that."""
         before_bytes = self._meter.allocated_bytes()
         gc.collect()
         gc.collect()  # a model with its optimizer may take two passes

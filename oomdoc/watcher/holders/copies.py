@@ -15,6 +15,7 @@ from oomdoc.watcher.holders.inspection import Inspection, bytes_of
 from oomdoc.watcher.holders.references import Link, locals_of
 from oomdoc.watcher.observations import SpareModel
 
+# The least that a copy is of the live memory, or a later model of an earlier one. Chosen to pass over small layers.
 _MIN_SHARE = 0.05
 _NAMED_COPY = re.compile(r"ema|avg|averag|shadow|teacher|target|ref|backup|best|copy|momentum|old|swa|_k$|_m$")
 _LOADS = ("_apply", "from_pretrained")
@@ -23,9 +24,15 @@ _LOADS = ("_apply", "from_pretrained")
 def spare_models(
     look: Inspection, moment: int, optimized: set[int], last_calls: dict[int, int], entries: list[types.TracebackType]
 ) -> list[SpareModel]:
-    """At a failure, largest first. `last_calls` gives the clock at each model's last call, by its id."""
-    moving = {id(locals_of(each.tb_frame).get("self")) for each in entries if each.tb_frame.f_code.co_name == "_apply"}
-    earlier = list(_earlier_models(look, moment, {key: at for key, at in last_calls.items() if key not in moving}))
+    """Find the spare models at a failure, largest first, and last any copy that was being made.
+
+    `last_calls` gives the clock at each model's last call, by its id.
+    """
+    # A model that ran out on its way to the card is not an earlier one.
+    moves = (entry for entry in entries if entry.tb_frame.f_code.co_name == "_apply")
+    moving = {id(locals_of(entry.tb_frame).get("self")) for entry in moves}
+    settled_calls = {key: clock for key, clock in last_calls.items() if key not in moving}
+    earlier = list(_earlier_models(look, moment, settled_calls))
     taken = {block for _, blocks in earlier for block in blocks}
     found = [SpareModel(str(link), bytes_of(blocks), look.place_of_weights(blocks)) for link, blocks in earlier]
     for link, original, blocks in _copies(look, optimized, taken):
@@ -36,29 +43,32 @@ def spare_models(
     has_weights = any(map(look.is_weight, look.tensors))  # or else the checkpoint is the first copy
     for is_making in (_is_copying, _is_unpickling):
         if is_making(stack) and has_weights:
-            begun = [each for each in look.blocks if each not in look.tensors and is_making(each.frames)]
+            begun = [block for block in look.blocks if block not in look.tensors and is_making(block.frames)]
             place = location(frames.telling_frame(stack))
             found.append(SpareModel(None, bytes_of(begun) + event["size"], place, is_loaded=_is_unpickling(stack)))
     return sorted(found, key=lambda spare: (spare.holder is None, -spare.bytes))
 
 
 def _earlier_models(look: Inspection, moment: int, last_calls: dict[int, int]) -> Iterator[tuple[Link, list[Block]]]:
-    """Those that have not been called since a later one came onto the card, with their gradients and state."""
+    """Yield the models not called since a later one came onto the card, with their gradients and state."""
     history = look.history
     stack = history.ledger.stack_at(moment)
-    is_loading = any(each["name"] in _LOADS and frames.origin_of(each["filename"]) != frames.USER for each in stack)
+    is_loading = any(frame["name"] in _LOADS and frames.origin_of(frame["filename"]) != frames.USER for frame in stack)
     weights = list(filter(look.is_weight, look.blocks))
     counted: set[Block] = set()
     for model, link in look.reach.modules:
-        if id(model) not in last_calls or any(
-            last_calls.get(id(each), 0) > last_calls[id(model)] for each in model.modules()
-        ):
+        if id(model) not in last_calls:
             continue
-        owners = {id(each) for each in model.parameters()}
+        is_part_called_later = any(last_calls.get(id(part), 0) > last_calls[id(model)] for part in model.modules())
+        if is_part_called_later:
+            continue
+        owners = {id(weight) for weight in model.parameters()}
         own = [block for block in look.blocks if history.identity(block).owner in owners and block not in counted]
         last_call = history.first_event_after(last_calls[id(model)])
         newer = [
-            each for each in weights if each.born >= max(last_call, 0) and history.identity(each).owner not in owners
+            block
+            for block in weights
+            if block.born >= max(last_call, 0) and history.identity(block).owner not in owners
         ]
         if own and (is_loading or bytes_of(newer) >= _MIN_SHARE * bytes_of(own)):
             counted.update(own)
@@ -66,36 +76,55 @@ def _earlier_models(look: Inspection, moment: int, last_calls: dict[int, int]) -
 
 
 def _copies(look: Inspection, optimized: set[int], taken: set[Block]) -> Iterator[tuple[Link, Link, list[Block]]]:
-    """A copy is anything with the same matrices as a model: a module, a state_dict or a list."""
-    under: dict[Link, list[Block]] = defaultdict(list)
-    for link, blocks in look.by_link.items():
-        wanted = [each for each in blocks if look.history.identity(each).category not in ("gradients", "optimizer")]
-        for hop in link.path()[:-1]:
-            under[hop] += (each for each in wanted if each not in taken)
-    alike: dict[Any, list[Link]] = defaultdict(list)
-    for link in sorted(under, key=lambda link: len(link.path())):
-        if bytes_of(under[link]) >= _MIN_SHARE * bytes_of(look.blocks):
-            shapes = Counter(tuple(tensor.shape) for each in under[link] if (tensor := look.tensors[each]).dim() > 1)
-            group = alike[frozenset(shapes.items())]
-            if shapes and not any(hop in group for hop in link.path()):
-                group.append(link)
+    """Yield each copy, with its original and its blocks.
+
+    A copy is anything with the same matrices as a model: a module, a state_dict or a list.
+    """
+    under = _blocks_under_links(look, taken)
 
     def is_trained(link: Link) -> bool:
-        return any(id(look.tensors[each]) in optimized for each in under[link])
+        return any(id(look.tensors[block]) in optimized for block in under[link])
+
+    def has_parameters(link: Link) -> bool:
+        return any(isinstance(look.tensors[block], nn.Parameter) for block in under[link])
 
     counted: set[Block] = set()
-    for group in alike.values():  # a whole model comes before its parts
-        models = [link for link in group if any(isinstance(look.tensors[each], nn.Parameter) for each in under[link])]
+    for group in _groups_with_same_matrices(look, under):
+        models = filter(has_parameters, group)
         original = min(models, key=lambda link: (not is_trained(link), under[link][0].born), default=None)
-        for link in group if original else ():
-            assert original
+        if not original:
+            continue
+        for link in group:
             is_own_part = any(hop.is_module for hop in link.path()[:-1])  # as each of a row of equal layers is
             is_copy = not is_own_part or _NAMED_COPY.search(str(link).removeprefix(link.path()[0].label))
             if link is not original and is_copy and not is_trained(link) and counted.isdisjoint(under[link]):
                 counted.update(under[link])
                 yield link, original, under[link]
-        if original and len(group) > 1:
+        if len(group) > 1:
             counted.update(under[original])
+
+
+def _blocks_under_links(look: Inspection, taken: set[Block]) -> dict[Link, list[Block]]:
+    """For each object on the way to a tensor, the blocks under it that may be weights and are not `taken`."""
+    under: dict[Link, list[Block]] = defaultdict(list)
+    for link, blocks in look.by_link.items():
+        wanted = [block for block in blocks if look.history.identity(block).category not in ("gradients", "optimizer")]
+        for hop in link.path()[:-1]:
+            under[hop] += (block for block in wanted if block not in taken)
+    return under
+
+
+def _groups_with_same_matrices(look: Inspection, under: dict[Link, list[Block]]) -> list[list[Link]]:
+    """Group the large objects by the shapes of their matrices. A whole model's group comes before its parts'."""
+    groups: dict[Any, list[Link]] = defaultdict(list)
+    for link in sorted(under, key=lambda link: len(link.path())):
+        if bytes_of(under[link]) >= _MIN_SHARE * bytes_of(look.blocks):
+            tensors = (look.tensors[block] for block in under[link])
+            shapes = Counter(tuple(tensor.shape) for tensor in tensors if tensor.dim() > 1)
+            group = groups[frozenset(shapes.items())]
+            if shapes and not any(hop in group for hop in link.path()):
+                group.append(link)
+    return list(groups.values())
 
 
 def _is_copying(stack: Sequence[Frame]) -> bool:

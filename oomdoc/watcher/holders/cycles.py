@@ -11,45 +11,56 @@ from torch.autograd.function import BackwardCFunction
 from oomdoc.compat.tensors import tree_leaves
 from oomdoc.watcher.holders.references import children_of
 
-_MAX_HOPS = 14
-_MAX_ANCESTORS = 2000
-_MAX_CYCLE_OBJECTS = 20_000
+# These are judgements that bound the cost of a search.
+_MAX_HOPS = 14  # up from the tensor. Each walks the whole heap
+_MAX_ANCESTORS = 2000  # objects that lead to the tensor
+_MAX_CYCLE_OBJECTS = 20_000  # visited on the way from one of those back to itself
 
 
-class Loop(NamedTuple):
+class ReferenceLoop(NamedTuple):
     description: str
     is_through_ctx: bool = False
 
 
-def cycle_above(tensor: torch.Tensor, ignored: set[int]) -> Loop | None:
+def cycle_above(tensor: torch.Tensor, ignored: set[int]) -> ReferenceLoop | None:
     """The loop of objects that holds a tensor, such as `Step → .on_done → Step`."""
-    if isinstance(ctx := tensor.grad_fn, BackwardCFunction):
+    ctx = tensor.grad_fn
+    if isinstance(ctx, BackwardCFunction):
         for name, value in vars(ctx).items():
-            if any(each is tensor for each in tree_leaves(value)):
-                return Loop(f"ctx.{name} → its grad_fn, which is ctx", is_through_ctx=True)
+            if any(leaf is tensor for leaf in tree_leaves(value)):
+                return ReferenceLoop(f"ctx.{name} → its grad_fn, which is ctx", is_through_ctx=True)
     ancestors: dict[int, Any] = {id(tensor): tensor}
     layer: tuple[Any, ...] = (tensor,)
     for _ in range(_MAX_HOPS):
-        ours = {id(ancestors), id(layer)}
+        # Any new container of these objects would be found as one of their referrers, so only ids are kept.
+        skipped = {id(ancestors), id(layer)} | ignored
         referrers = gc.get_referrers(*layer)
-        layer = tuple(each for each in referrers if not {id(each)} & (ours | ignored) and id(each) not in ancestors)
+        layer = tuple(holder for holder in referrers if id(holder) not in skipped and id(holder) not in ancestors)
         del referrers
-        if not layer or len(ancestors) > _MAX_ANCESTORS or any(type(each) is types.ModuleType for each in layer):
+        if not layer or len(ancestors) > _MAX_ANCESTORS or any(type(holder) is types.ModuleType for holder in layer):
             break
-        ancestors.update((id(each), each) for each in layer)
+        ancestors.update((id(holder), holder) for holder in layer)
         for candidate in layer:
-            if type(candidate) not in (dict, tuple, types.CellType) and (labels := _way_back(candidate)):
-                return Loop(" → ".join([_name(candidate), *labels, _name(candidate)]))
-    loops = ((each, _way_back(each)) for each in ancestors.values() if type(each) is dict)
-    return next((Loop(" → ".join(["dict", *labels, "dict"])) for _, labels in loops if labels), None)
+            if type(candidate) in (dict, tuple, types.CellType):
+                continue
+            if labels := _way_back(candidate):
+                return ReferenceLoop(" → ".join([_name(candidate), *labels, _name(candidate)]))
+    for ancestor in ancestors.values():  # a plain dict is named only where no object is
+        if type(ancestor) is not dict:
+            continue
+        if labels := _way_back(ancestor):
+            return ReferenceLoop(" → ".join(["dict", *labels, "dict"]))
+    return None
 
 
 def _way_back(start: Any) -> list[str] | None:
+    """The labels along the shortest chain of references from an object back to itself, if there is one."""
     queue: list[tuple[Any, list[str]]] = [(start, [])]
     seen = {id(start)}
     for value, labels in queue:
         for label, child in _references(value):
-            hop = [label.lstrip("'s ") if label.startswith("'") else label] if label else []
+            spelling = label.lstrip("'s ") if label.startswith("'") else label
+            hop = [spelling] if label else []
             if child is start:
                 return [*labels, *hop] or ["itself"]
             if id(child) not in seen and len(seen) < _MAX_CYCLE_OBJECTS and gc.is_tracked(child):

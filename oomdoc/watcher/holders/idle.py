@@ -10,11 +10,20 @@ from oomdoc.watcher.holders.inspection import Inspection, Suspect
 from oomdoc.watcher.observations import Holding
 from oomdoc.watcher.usage import UsageTracker
 
-IDLE_SHARE, MIN_IDLE_BYTES = 0.1, 16 * MIB
+# These are judgements. Following a suspect slows every operation, so it must be large, and is not followed for ever.
+IDLE_SHARE = 0.1  # of the peak
+MIN_IDLE_BYTES = 16 * MIB
 _MAX_STEPS = 1000
 
 
 class IdleWatch:
+    """Finds the large tensors that stay on the card and are never used.
+
+    `Watcher` makes one at the first call of a model, which starts tracking what operations touch. It then calls
+    `end_first_step`, `suspect` at its first look, and `review` after each later step. This stops itself once no
+    suspect is left.
+    """
+
     def __init__(self, addresses_of: Callable[[torch.Tensor], list[int]]) -> None:
         self.is_running = True
         self._usage = UsageTracker(addresses_of)
@@ -27,20 +36,28 @@ class IdleWatch:
             self._usage.stop()
 
     def end_first_step(self) -> None:
-        """A checkpoint may have been loaded after a first call of the model."""
-        self._touched_in_first_step, self._usage.touched = self._usage.touched, set()
+        """Set aside what the first step touched, since a checkpoint may be loaded after a model's first call."""
+        self._touched_in_first_step = self._usage.touched
+        self._usage.touched = set()
 
     def suspect(self, look: Inspection, has_run: bool) -> None:
+        """Choose the tensors to follow. Once the job `has_run` a few steps, a use in the very first is ignored."""
         touched = self._usage.touched | (set() if has_run else self._touched_in_first_step)
-        self._suspects = look.untouched(touched, last_step=int(has_run))
+        self._suspects = look.untouched(touched, last_step=1 if has_run else 0)
 
     def review(self, peak_bytes: int, steps: int, may_be_gone: bool = False) -> list[Holding]:
-        """A tensor that was used or freed is cleared. At the very end a script's variables are gone anyway."""
-        touched, least_bytes = self._usage.touched, max(MIN_IDLE_BYTES, IDLE_SHARE * peak_bytes)
+        """Clear the suspects that were used or freed, and return the rest.
+
+        At the very end a script's variables `may_be_gone` anyway, so being freed clears none.
+        """
+        touched = self._usage.touched
+        least_bytes = max(MIN_IDLE_BYTES, IDLE_SHARE * peak_bytes)
         remaining = []
         for holding, tensors in self._suspects:
-            idle = [each for each in tensors if each[0] not in touched and (may_be_gone or each[2]() is not None)]
-            if (size := sum(each[1] for each in idle)) >= least_bytes:
+            unused = [tensor for tensor in tensors if tensor.address not in touched]
+            idle = [tensor for tensor in unused if may_be_gone or tensor.reference() is not None]
+            size = sum(tensor.bytes for tensor in idle)
+            if size >= least_bytes:
                 remaining.append((dataclasses.replace(holding, bytes=size, blocks=len(idle)), idle))
         touched.clear()
         self._suspects = remaining

@@ -14,12 +14,16 @@ from oomdoc.watcher.steps.tracker import StepTracker
 from oomdoc.watcher.usage import UsageTracker
 from oomdoc.watcher.weights import optimized_weights
 
-_LARGER_GRAPH = 1.2
+_LARGER_GRAPH = 1.2  # times the memory at the last search, for another. Chosen so that equal steps pay for one
 _FOLLOWED_STEPS = 2  # an update by hand may come after the optimizer's, and so in what counts as the next step
 
 
 class NeedlessWatch:
-    """A part of `Watcher`, which calls it around a backward whenever it `is_due`, and `review` at the end."""
+    """Finds a graph that leads only to weights which nothing trains, and puts it in the observations.
+
+    `Watcher` makes one. It calls `before_backward` whenever this `is_due`, and `after_backward` while it
+    `is_following`. It calls `name_holders` at each look, `examine` at a failure, and `review` and `stop` at the end.
+    """
 
     def __init__(
         self, tracker: StepTracker, models: ModelsInUse, addresses_of: Callable[[torch.Tensor], list[int]]
@@ -30,7 +34,8 @@ class NeedlessWatch:
         self._seen = tracker.seen
         self._unused: graphs.Weights = []
         self._stepped_by_hand: graphs.Weights = []
-        self._largest_graph_bytes = self._last_followed_step = 0
+        self._largest_graph_bytes = 0
+        self._last_followed_step = 0
         self._usage: UsageTracker | None = None
         # Each unused weight after the last backward, with its addresses and those of its gradient.
         self._followed: list[tuple[weakref.ref[torch.Tensor], list[int], list[int]]] = []
@@ -42,7 +47,8 @@ class NeedlessWatch:
     def stop(self) -> None:
         if self._usage:
             self._usage.stop()
-        self._usage, self._followed = None, []
+        self._usage = None
+        self._followed = []
 
     def is_due(self, allocated_bytes: int) -> bool:
         return self.is_following or allocated_bytes > _LARGER_GRAPH * self._largest_graph_bytes
@@ -53,7 +59,8 @@ class NeedlessWatch:
             self.stop()
         if allocated_bytes > _LARGER_GRAPH * self._largest_graph_bytes:
             self._largest_graph_bytes = allocated_bytes
-            if (graph := self.examine(losses, is_whole=True)) and graph.bytes >= MIN_NEEDLESS_BYTES:
+            graph = self.examine(losses, is_whole=True)
+            if graph and graph.bytes >= MIN_NEEDLESS_BYTES:
                 self._usage = self._usage or UsageTracker(self._addresses_of)
                 self._last_followed_step = self._seen.training_steps + _FOLLOWED_STEPS
 
@@ -61,33 +68,41 @@ class NeedlessWatch:
         assert self._usage
         self._usage.touched.clear()
         self._usage.written.clear()
-        self._followed = [
-            (reference, self._addresses_of(weight), self._addresses_of(weight.grad))
-            for reference in self._unused
-            if (weight := reference()) is not None and weight.grad is not None
-        ]
+        self._followed = []
+        for reference in self._unused:
+            weight = reference()
+            if weight is not None and weight.grad is not None:
+                self._followed.append((reference, self._addresses_of(weight), self._addresses_of(weight.grad)))
 
     def review(self) -> None:
-        """A weight was stepped if it changed and its gradient was read. Averaging does one, and clipping the other."""
-        followed, self._followed = self._followed, []
-        stepped = [
-            reference
-            for reference, addresses, gradient in followed
-            if self._usage and self._usage.touched.intersection(gradient) and (weight := reference()) is not None
-            if self._usage.written.intersection(addresses) or self._addresses_of(weight) != addresses
-        ]
+        """Withdraw the graph if the script has stepped any of its weights by hand.
+
+        A weight was stepped if it changed and its gradient was read. Averaging does one, and clipping the other.
+        """
+        followed = self._followed
+        self._followed = []
+        stepped = []
+        for reference, addresses, gradient_addresses in followed:
+            weight = reference()
+            if weight is None or not self._usage or not self._usage.touched.intersection(gradient_addresses):
+                continue
+            if self._usage.written.intersection(addresses) or self._addresses_of(weight) != addresses:
+                stepped.append(reference)
         if stepped:
             self._stepped_by_hand += stepped
-            self._seen.needless_graph, self._unused, self._largest_graph_bytes = None, [], 0
+            self._seen.needless_graph = None
+            self._unused = []
+            self._largest_graph_bytes = 0
 
     def examine(self, results: list[torch.Tensor], is_whole: bool) -> NeedlessGraph | None:
-        """The graph, if it is the largest so far."""
+        """Search behind `results` for a needless graph. Note it and return it if it is the largest so far."""
 
         def find() -> tuple[NeedlessGraph, graphs.Weights] | None:
             calls = list(self._models.recent_calls)
             return graphs.needless_graph(results, self._trained_weights(), calls, self._addresses_of, is_whole)
 
-        known, found = self._seen.needless_graph, find()
+        known = self._seen.needless_graph
+        found = find()
         if found and self._tracker.find_optimizers():  # one that has not stepped yet may have those weights
             found = find()
         if not found or (known and found[0].bytes <= known.bytes):
@@ -96,11 +111,13 @@ class NeedlessWatch:
         return self._seen.needless_graph
 
     def name_holders(self, reach: Reach) -> None:
-        if (graph := self._seen.needless_graph) and not graph.holders:
+        graph = self._seen.needless_graph
+        if graph and not graph.holders:
             links = {id(tensor): link for tensor, link in reach.tensors}
             names = graphs.names_of(self._unused, links, self._trained_weights())
             self._seen.needless_graph = dataclasses.replace(graph, holders=names)
 
     def _trained_weights(self) -> dict[int, torch.Tensor]:
-        by_hand = {id(weight): weight for reference in self._stepped_by_hand if (weight := reference()) is not None}
+        weights = (reference() for reference in self._stepped_by_hand)
+        by_hand = {id(weight): weight for weight in weights if weight is not None}
         return optimized_weights(self._tracker.optimizers) | by_hand

@@ -8,24 +8,26 @@ from oomdoc.trace.ledger import Block
 from oomdoc.watcher.holders.inspection import Inspection, bytes_of
 from oomdoc.watcher.holders.references import Link, dominant_holders
 
-MAX_HOLDERS, MAX_SHAPES = 12, 3
-_MIN_SHARE = 0.01
+# These are judgements that keep a report's table of holders short.
+MAX_HOLDERS = 12
+MAX_SHAPES = 3  # of each holder
+_MIN_SHARE = 0.01  # of the allocated memory, for a holder to be listed
+_MIN_SHAPE_SHARE = 0.1  # of a holder's bytes, for a shape to be listed
 _KINDS = {"parameters": "weights", "gradients": "weights", "buffers": "weights", "optimizer": "optimizer"}
 
 
 def holders_at(look: Inspection, moment: int) -> tuple[Holder, ...]:
-    """Variables are those of now, so they are known only for the blocks that have lived since."""
+    """List the holders of a moment's memory, largest first.
+
+    The variables are those of now, so they are known only for the blocks that have lived since.
+    """
     history = look.history
     categories = {block: history.category(block, moment) for block in history.ledger.live_at(moment)}
-    held = {link: alive for link, blocks in look.by_link.items() if (alive := [x for x in blocks if x in categories])}
-    unheld: dict[str, list[Block]] = defaultdict(list)
-    for block, category in categories.items():
-        if block in look.in_cycle:
-            unheld["garbage"].append(block)
-        elif block not in look.tensors and category != "workspace":
-            is_old_graph = category == "kept" and look.graph_nodes and look.may_be_saved(block)
-            kind = "old graph" if is_old_graph else "graph" if category == "activations" else _KINDS.get(category)
-            unheld[kind or "tensors"].append(block)
+    held: dict[Link, list[Block]] = {}
+    for link, blocks in look.by_link.items():
+        if alive := [block for block in blocks if block in categories]:
+            held[link] = alive
+    unheld = _unheld_by_kind(look, categories)
     old_graph = unheld.pop("old graph", [])
     graph_bytes = look.shared_out(bytes_of(old_graph))
     if any(categories[block] == "gradients" for block in unheld.get("weights", ())):
@@ -38,12 +40,31 @@ def holders_at(look: Inspection, moment: int) -> tuple[Holder, ...]:
         for block in own:
             kinds["weights" if look.is_weight(block) else _KINDS.get(categories[block], "tensors")] += block.bytes
         kind = kinds.most_common(1)[0][0]
-        named = holder.path()[0] if kind in ("weights", "optimizer") and holder.path()[0].is_module else holder
+        variable = holder.path()[0]
+        named = variable if kind in ("weights", "optimizer") and variable.is_module else holder
         if kind == "weights" and any(categories[block] == "gradients" for block in own):
             kind = "trained weights"
         found.append(_holder(look, named, kind, old_graph if kind == "graph" else own, kinds.total()))
-    found = [each for each in _merged(found) if each.bytes >= _MIN_SHARE * history.ledger.allocated_at(moment)]
-    return tuple(sorted(found, key=lambda each: -each.bytes)[:MAX_HOLDERS])
+    notable = [holder for holder in _merged(found) if holder.bytes >= _MIN_SHARE * history.ledger.allocated_at(moment)]
+    return tuple(sorted(notable, key=lambda holder: -holder.bytes)[:MAX_HOLDERS])
+
+
+def _unheld_by_kind(look: Inspection, categories: dict[Block, str]) -> dict[str, list[Block]]:
+    """Group the blocks that no variable holds by the kind of holder that they are shown as."""
+    unheld: dict[str, list[Block]] = defaultdict(list)
+    for block, category in categories.items():
+        if block in look.in_cycle:
+            kind = "garbage"
+        elif block in look.tensors or category == "workspace":
+            continue
+        elif category == "kept" and look.graph_nodes and look.may_be_saved(block):
+            kind = "old graph"
+        elif category == "activations":
+            kind = "graph"
+        else:
+            kind = _KINDS.get(category, "tensors")
+        unheld[kind].append(block)
+    return unheld
 
 
 def _holder(look: Inspection, link: Link | None, kind: str, blocks: list[Block], size_bytes: int) -> Holder:
@@ -52,17 +73,22 @@ def _holder(look: Inspection, link: Link | None, kind: str, blocks: list[Block],
         tensor = look.tensors.get(block)
         shape = tuple(tensor.shape) if tensor is not None and not tensor.is_nested else None
         is_whole = tensor is not None and tensor.numel() * tensor.element_size() == block.requested_bytes
-        if shape := (shape if is_whole else look.history.identity(block).shape or shape):
+        if not is_whole:  # a view, or a block with no tensor at hand
+            shape = look.history.identity(block).shape or shape
+        if shape:
             shapes[shape] += block.bytes
     file, line = look.place_of_weights(blocks)
-    function = link.path()[0].library_function if link else None
+    variable = None
+    if link:
+        function = link.path()[0].library_function
+        variable = f"{link} in {function}()" if function else str(link)
     is_collection = kind == "graph" or (kind == "tensors" and len(blocks) > 1)
     return Holder(
-        variable=f"{link} in {function}()" if function else str(link) if link else None,
+        variable=variable,
         bytes=size_bytes,
         kind=kind,
         tensors=len(blocks),
-        shapes=tuple(shape for shape, size in shapes.most_common(MAX_SHAPES) if size >= 0.1 * size_bytes),
+        shapes=tuple(shape for shape, size in shapes.most_common(MAX_SHAPES) if size >= _MIN_SHAPE_SHARE * size_bytes),
         file=file,
         line=line,
         stored_by=look.storing_line(link, blocks) if link and is_collection else None,
@@ -70,10 +96,11 @@ def _holder(look: Inspection, link: Link | None, kind: str, blocks: list[Block],
 
 
 def _merged(holders: list[Holder]) -> list[Holder]:
-    """A model's largest layer and the rest of it are one holder."""
+    """Add up the holders of the same variable and kind, such as a model's largest layer and the rest of it."""
     merged: dict[tuple[str | None, str], Holder] = {}
-    for each in sorted(holders, key=lambda each: -each.bytes):
-        if (first := merged.setdefault((each.variable, each.kind), each)) is not each:
-            totals = {"bytes": first.bytes + each.bytes, "tensors": first.tensors + each.tensors}
-            merged[each.variable, each.kind] = Holder(**{**vars(first), **totals})
+    for holder in sorted(holders, key=lambda holder: -holder.bytes):
+        first = merged.setdefault((holder.variable, holder.kind), holder)
+        if first is not holder:
+            totals = {"bytes": first.bytes + holder.bytes, "tensors": first.tensors + holder.tensors}
+            merged[holder.variable, holder.kind] = Holder(**{**vars(first), **totals})
     return list(merged.values())

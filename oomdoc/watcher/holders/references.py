@@ -17,10 +17,15 @@ from oomdoc.compat import modules
 from oomdoc.system import frames
 from oomdoc.system.frames import Place
 
+# These are judgements that bound the time that a look takes.
 MAX_OBJECTS = 1_000_000
 MAX_GRAPH_NODES = 300_000
-_MAX_ITEMS = 200_000
-_DOMINANT_SHARE, _COLLECTION_SHARE = 0.7, 0.4
+_MAX_ITEMS = 200_000  # of one container
+_MAX_NAME_CHARACTERS = 200
+# The share of a variable's bytes that a part of it must hold to be named in its place. These too are judgements.
+_DOMINANT_SHARE = 0.7
+_COLLECTION_SHARE = 0.4  # lower, so that each of two lists is named
+_MIN_COLLECTION_TENSORS = 3
 _ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), types.CodeType, types.BuiltinFunctionType})
 
 
@@ -36,7 +41,9 @@ class Link:
     replaced_at: Place | None = None  # for a variable that was about to be assigned
 
     def path(self) -> list["Link"]:
-        links, link = [], self
+        """The hops from the variable down to this one."""
+        links = []
+        link = self
         while True:
             links.append(link)
             if not link.parent:
@@ -44,11 +51,13 @@ class Link:
             link = link.parent
 
     def __str__(self) -> str:
-        return "".join(link.label for link in self.path())[:200]
+        return "".join(link.label for link in self.path())[:_MAX_NAME_CHARACTERS]
 
 
 @dataclass
 class Reach:
+    """What `reach` has found. It holds the tensors, so drop it once the look is over."""
+
     tensors: list[tuple[torch.Tensor, Link]] = field(default_factory=list)
     gradients: list[tuple[torch.Tensor, Link]] = field(default_factory=list)  # each with its weight's link
     modules: list[tuple[nn.Module, Link]] = field(default_factory=list)
@@ -75,33 +84,38 @@ def reach(
     namespaces = [*scopes.values(), *(frame.f_globals for frame in own)]
     namespaces += [vars(module) for module in list(sys.modules.values()) if _is_users(module)]
     namespaces.append(own_variables)
-    libraries = [
-        (locals_of(x), x.f_code.co_name) for x in stack if frames.origin_of(x.f_code.co_filename) == frames.LIBRARY
-    ]
-    found.seen.update(map(id, [*namespaces, *(each for each, _ in libraries)]))
+    library_frames = [frame for frame in stack if frames.origin_of(frame.f_code.co_filename) == frames.LIBRARY]
+    library_scopes = [(locals_of(frame), frame.f_code.co_name) for frame in library_frames]
+    found.seen.update(map(id, namespaces))
+    found.seen.update(id(scope) for scope, _ in library_scopes)
     replaced = {
         (id(scopes[frame]), name): Place(frames.shown_path(frame.f_code.co_filename), line)
         for frame, lines in (to_replace or {}).items()
         for name, line in lines.items()
     }
     variables = [
-        (value, Link(None, name, replaced_at=replaced.get((id(each), name))))
-        for each in namespaces
-        for name, value in _named(each)
+        (value, Link(None, name, replaced_at=replaced.get((id(namespace), name))))
+        for namespace in namespaces
+        for name, value in _named(namespace)
     ]
     in_libraries = [
-        (value, Link(None, name, library_function=at)) for each, at in libraries for name, value in _named(each)
+        (value, Link(None, name, library_function=function))
+        for scope, function in library_scopes
+        for name, value in _named(scope)
     ]
-    lasting = [each for each in variables if not each[1].replaced_at]
-    passing = [each for each in in_libraries if issubclass(type(each[0]), torch.Tensor)]  # arguments, most of them
-    owners = [each for each in in_libraries if not issubclass(type(each[0]), torch.Tensor)]
-    for group in (lasting, owners, passing, [each for each in variables if each[1].replaced_at]):
-        _walk(deque(sorted(group, key=lambda x: x[1].label.startswith("_"))), found)  # a notebook's `_` comes last
-    loose = [each for each in gc.get_objects() if issubclass(type(each), (torch.Tensor, cycle))]
+    # The first to reach a tensor is its holder. A library's own tensors are mostly arguments, and so come late.
+    lasting = [(value, link) for value, link in variables if not link.replaced_at]
+    library_objects = [(value, link) for value, link in in_libraries if not issubclass(type(value), torch.Tensor)]
+    library_tensors = [(value, link) for value, link in in_libraries if issubclass(type(value), torch.Tensor)]
+    stale = [(value, link) for value, link in variables if link.replaced_at]
+    for roots in (lasting, library_objects, library_tensors, stale):
+        roots.sort(key=lambda root: root[1].label.startswith("_"))  # a notebook's `_` comes last
+        _walk(deque(roots), found)
+    on_heap = [value for value in gc.get_objects() if issubclass(type(value), (torch.Tensor, cycle))]
     # A `for` loop's iterator has no name, and this one keeps all that it has given.
-    _walk(deque((each, Link(None, "itertools.cycle")) for each in loose if type(each) is cycle), found)
-    tensors = (each for each in loose if isinstance(each, torch.Tensor) and id(each) not in found.seen)
-    found.unreached = [each for each in tensors if _may_be_on_card(each) and not each.is_sparse]
+    _walk(deque((value, Link(None, "itertools.cycle")) for value in on_heap if type(value) is cycle), found)
+    tensors = (value for value in on_heap if isinstance(value, torch.Tensor) and id(value) not in found.seen)
+    found.unreached = [tensor for tensor in tensors if _may_be_on_card(tensor) and not tensor.is_sparse]
     return found
 
 
@@ -114,6 +128,7 @@ def _named(namespace: dict[str, Any]) -> list[tuple[str, Any]]:
 
 
 def _walk(queue: deque[tuple[Any, Link]], found: Reach) -> None:
+    """Add to `found` all that these objects lead to, breadth first, so that each gets its shortest name."""
     weights: deque[tuple[Any, Link]] = deque()  # they wait for their module, though an optimizer may be nearer
     while queue or weights:
         may_wait = bool(queue)
@@ -140,11 +155,11 @@ def _walk(queue: deque[tuple[Any, Link]], found: Reach) -> None:
 
 
 def children_of(value: Any) -> Iterator[tuple[str, Any]]:
-    """Reads objects without running any of their code."""
+    """Yield what an object refers to, each with its label, without running any of the object's code."""
     kind = type(value)
-    if issubclass(kind, types.ModuleType) or (
-        issubclass(kind, type) and not _is_users(sys.modules.get(value.__module__))
-    ):
+    if issubclass(kind, types.ModuleType):
+        return
+    if issubclass(kind, type) and not _is_users(sys.modules.get(value.__module__)):
         return
     if kind.__module__.startswith("oomdoc."):
         return
@@ -156,21 +171,21 @@ def children_of(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"[{index}]", item) for index, item in enumerate(list(value)[:_MAX_ITEMS]))
     elif kind is types.FunctionType:
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            yield from ((f"'s closure variable {name}", each) for each in gc.get_referents(cell))
-        yield from (("'s default arguments", each) for each in (value.__defaults__, value.__kwdefaults__))
+            yield from ((f"'s closure variable {name}", child) for child in gc.get_referents(cell))
+        yield from (("'s default arguments", child) for child in (value.__defaults__, value.__kwdefaults__))
     elif kind is types.FrameType:
         yield from ((f".{name}", item) for name, item in locals_of(value).items() if value.f_code.co_name != "<module>")
     attributes = attributes_of(value)
     for name, item in list(attributes.items()):
         if name in modules.TABLES and type(item) is dict:
-            yield from ((f".{key}", each) for key, each in item.items())
+            yield from ((f".{key}", child) for key, child in item.items())
         else:
             yield f".{name}", item
     if kind not in (dict, list, tuple, deque, types.FunctionType, types.FrameType):
         for name, slot in vars(kind).items():
             if type(slot) is types.MemberDescriptorType and hasattr(value, name):
                 yield f".{name}", slot.__get__(value)
-        yield from (("", each) for each in gc.get_referents(value)[:_MAX_ITEMS] if each is not attributes)
+        yield from (("", child) for child in gc.get_referents(value)[:_MAX_ITEMS] if child is not attributes)
 
 
 def attributes_of(value: Any) -> Any:
@@ -184,12 +199,13 @@ def attributes_of(value: Any) -> Any:
 def _is_users(module: Any) -> bool:
     attributes = attributes_of(module)
     filename = attributes.get("__file__")
-    return (
-        frames.origin_of(filename) == frames.USER if type(filename) is str else attributes.get("__name__") == "__main__"
-    )
+    if type(filename) is str:
+        return frames.origin_of(filename) == frames.USER
+    return attributes.get("__name__") == "__main__"
 
 
 def locals_of(frame: types.FrameType) -> dict[str, Any]:
+    """Read a frame's variables without making the frame keep them alive."""
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return frame.f_locals
     snapshot = frame.f_locals
@@ -227,10 +243,13 @@ def dominant_holders(held_bytes: Counter[Link]) -> dict[Link, list[Link]]:
         totals.update(dict.fromkeys(path, held_bytes[link]))
 
     def is_dominant(link: Link, variable: Link) -> bool:
-        is_collection = counts[link] >= 3 and not link.label[1:-1].isdigit()  # one of a few lists, say
-        return totals[link] >= (_COLLECTION_SHARE if is_collection else _DOMINANT_SHARE) * totals[variable]
+        is_list_item = link.label[1:-1].isdigit()
+        is_collection = counts[link] >= _MIN_COLLECTION_TENSORS and not is_list_item  # one of a few lists, say
+        least_share = _COLLECTION_SHARE if is_collection else _DOMINANT_SHARE
+        return totals[link] >= least_share * totals[variable]
 
     holders: dict[Link, list[Link]] = {}
     for link, path in paths.items():
-        holders.setdefault([each for each in path if is_dominant(each, path[0])][-1], []).append(link)
+        dominant_hops = [hop for hop in path if is_dominant(hop, path[0])]
+        holders.setdefault(dominant_hops[-1], []).append(link)
     return holders

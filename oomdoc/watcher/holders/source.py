@@ -18,19 +18,27 @@ def running_expression(code: types.CodeType, instruction: int) -> ast.expr | Non
     """The part of a line that an instruction belongs to. Python records that from 3.11."""
     if not hasattr(code, "co_positions") or instruction < 0:
         return None
-    span = next(itertools.islice(code.co_positions(), instruction // 2, None), (None,) * 4)
-    ends = (each for each in _nodes_of(code.co_filename) if isinstance(each, ast.expr))
+    positions = itertools.islice(code.co_positions(), instruction // 2, None)  # an instruction is two bytes
+    line, end_line, column, end_column = next(positions, (None, None, None, None))
+    expressions = (node for node in _nodes_of(code.co_filename) if isinstance(node, ast.expr))
+    ending_there = [node for node in expressions if (node.end_lineno, node.end_col_offset) == (end_line, end_column)]
+    for node in ending_there:
+        if (node.lineno, node.col_offset) == (line, column):
+            return node
     # A method's call starts, for Python, on the line of its name.
-    ending_there = [each for each in ends if (each.end_lineno, each.end_col_offset) == (span[1], span[3])]
-    exact = (each for each in ending_there if (each.lineno, each.col_offset) == (span[0], span[2]))
-    return next(exact, None) or next((each for each in ending_there[::-1] if isinstance(each, ast.Call)), None)
+    return next((node for node in reversed(ending_there) if isinstance(node, ast.Call)), None)
 
 
 def storing_line(holder: str, made_at: tuple[str, int] | None, filenames: Iterable[str]) -> tuple[str, int] | None:
     """The statement that adds to a variable: of several, the first after the line that made what it holds."""
     found = [(filename, line) for filename in filenames for line in _uses(holder, filename)[0]]
-    file, line = made_at or (None, 0)
-    return min(found, key=lambda each: (each[0] != file, each[1] < line, abs(each[1] - line)), default=None)
+    made_in_file, made_at_line = made_at or (None, 0)
+
+    def distance(statement: tuple[str, int]) -> tuple[bool, bool, int]:
+        filename, line = statement
+        return filename != made_in_file, line < made_at_line, abs(line - made_at_line)
+
+    return min(found, key=distance, default=None)
 
 
 def is_read(holder: str, filenames: Iterable[str]) -> bool:
@@ -39,7 +47,7 @@ def is_read(holder: str, filenames: Iterable[str]) -> bool:
 
 
 def asks_for_gradients(filenames: Iterable[str]) -> bool:
-    """Itself, or through a framework."""
+    """Whether the code in these files seems to ask for gradients, itself or through a framework."""
     names = (_spelling(node) or "" for filename in filenames for node in _nodes_of(filename))
     return any(re.fullmatch(r"backward|grad|fit(_\w+)?|fine_?tune", name) for name in names)
 
@@ -51,24 +59,30 @@ def awaiting_replacement(filename: str, line: int) -> dict[str, int]:
     """
     path = [node for node in _nodes_of(filename) if isinstance(node, ast.Module) or _spans(node, line)]
     scopes = [index for index, node in enumerate(path) if isinstance(node, (ast.Module, *_FUNCTIONS))]
-    if not scopes or len(path := path[scopes[-1] :]) < 2:
+    if not scopes:
+        return {}
+    path = path[scopes[-1] :]  # from the innermost function down to the statement
+    if len(path) < 2:
         return {}
     needed = {name for node in ast.walk(path[0]) if node is not path[0] for name in _free_names(node)}
     replaced: dict[str, int] = {}
     for statement, runs_whole in _what_follows(path):
         names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
         is_plain = runs_whole and isinstance(statement, ast.Assign | ast.AnnAssign)
-        needed |= {each.id for each in names if not (is_plain and isinstance(each.ctx, ast.Store))} - set(replaced)
-        replaced = {each.id: statement.lineno for each in names if each.id not in needed} | replaced
+        read = {name.id for name in names if not (is_plain and isinstance(name.ctx, ast.Store))}
+        needed |= read - set(replaced)
+        assigned = {name.id: statement.lineno for name in names if name.id not in needed}
+        replaced = assigned | replaced  # the first assignment counts
     return replaced
 
 
 def _what_follows(path: list[ast.AST]) -> Iterator[tuple[ast.stmt, bool]]:
+    """Yield the running statement and the rest of its iteration, each with whether its assignments count."""
     assert isinstance(path[-1], ast.stmt)
     yield path[-1], True
     for depth in reversed(range(1, len(path))):
         parent, child = path[depth - 1], path[depth]
-        if not any(isinstance(each, _LOOPS) for each in path[:depth]):
+        if not any(isinstance(ancestor, _LOOPS) for ancestor in path[:depth]):
             return
         for block in (getattr(parent, name, []) for name in ("body", "orelse", "finalbody")):
             if child in block:
@@ -78,9 +92,13 @@ def _what_follows(path: list[ast.AST]) -> Iterator[tuple[ast.stmt, bool]]:
 
 
 def _flattened(block: list[ast.stmt]) -> Iterator[tuple[ast.stmt, bool]]:
+    """Yield a block's statements, with each `with` and `for` opened into its head and its body."""
     for statement in block:
         if isinstance(statement, ast.With | ast.For):
-            heads = [statement.iter] if isinstance(statement, ast.For) else [x.context_expr for x in statement.items]
+            if isinstance(statement, ast.For):
+                heads = [statement.iter]
+            else:
+                heads = [item.context_expr for item in statement.items]
             yield from ((ast.copy_location(ast.Expr(head), statement), False) for head in heads)
             yield from _flattened(statement.body)
         else:
@@ -88,15 +106,15 @@ def _flattened(block: list[ast.stmt]) -> Iterator[tuple[ast.stmt, bool]]:
 
 
 def _free_names(node: ast.AST) -> set[str]:
-    """Those that a function takes from around it, at any time."""
+    """The names that a function takes from around it, which it may read at any time."""
     if not isinstance(node, _FUNCTIONS):
         return set()
     inside = list(ast.walk(node))
-    names = [each for each in inside if isinstance(each, ast.Name)]
-    own = {each.id for each in names if isinstance(each.ctx, ast.Store)}
-    own |= {each.arg for each in inside if isinstance(each, ast.arg)}
-    shared = {name for each in inside if isinstance(each, ast.Global | ast.Nonlocal) for name in each.names}
-    return ({each.id for each in names} - own) | shared
+    names = [part for part in inside if isinstance(part, ast.Name)]
+    own = {part.id for part in names if isinstance(part.ctx, ast.Store)}
+    own |= {part.arg for part in inside if isinstance(part, ast.arg)}
+    shared = {name for part in inside if isinstance(part, ast.Global | ast.Nonlocal) for name in part.names}
+    return ({part.id for part in names} - own) | shared
 
 
 def _spans(node: ast.AST, line: int) -> bool:
@@ -113,8 +131,8 @@ def _adds_to(name: str, node: ast.AST) -> ast.AST | None:
         case ast.Assign(targets=[ast.Subscript() as target]) if _container(target) == name:
             return target
         case ast.Assign(targets=targets, value=value):
-            is_set = any(_spelling(each) == name for target in targets for each in ast.walk(target))
-            return node if is_set and any(_spelling(each) == name for each in ast.walk(value)) else None
+            is_set = any(_spelling(part) == name for target in targets for part in ast.walk(target))
+            return node if is_set and any(_spelling(part) == name for part in ast.walk(value)) else None
     return None
 
 
@@ -125,12 +143,15 @@ def _container(node: ast.AST) -> str | None:
 
 
 def _spelling(node: ast.AST) -> str | None:
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
+    if isinstance(node, ast.Name):
+        return node.id
+    return node.attr if isinstance(node, ast.Attribute) else None
 
 
 def _uses(holder: str, filename: str) -> tuple[list[int], bool]:
     """The lines that add to a variable, and whether any reads it. An attribute goes by its last name."""
-    names = re.findall(r"[^\W\d]\w*", re.sub(r"\[[^\]]*\]", "", holder))
+    without_subscripts = re.sub(r"\[[^\]]*\]", "", holder)
+    names = re.findall(r"[^\W\d]\w*", without_subscripts)
     return _uses_in(names[-1], _source_of(filename)) if names else ([], False)
 
 
@@ -138,10 +159,14 @@ def _uses(holder: str, filename: str) -> tuple[list[int], bool]:
 def _uses_in(name: str, source: str) -> tuple[list[int], bool]:
     nodes = _parsed(source) if name in source else []
     statements = (node for node in nodes if isinstance(node, ast.Call | ast.Assign | ast.AugAssign))
-    additions = [(node.lineno, target) for node in statements if (target := _adds_to(name, node))]
-    adding = {part for _, target in additions for part in ast.walk(target)}
+    adding_lines = []
+    adding_nodes: set[ast.AST] = set()
+    for statement in statements:
+        if target := _adds_to(name, statement):
+            adding_lines.append(statement.lineno)
+            adding_nodes.update(ast.walk(target))
     loads = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Load))
-    return [line for line, _ in additions], any(_spelling(node) == name and node not in adding for node in loads)
+    return adding_lines, any(_spelling(node) == name and node not in adding_nodes for node in loads)
 
 
 def _source_of(filename: str) -> str:
@@ -149,7 +174,7 @@ def _source_of(filename: str) -> str:
 
 
 def _nodes_of(filename: str) -> list[ast.AST]:
-    """Each after those that contain it."""
+    """All the nodes of a file, each after those that contain it."""
     return _parsed(_source_of(filename))
 
 

@@ -15,15 +15,22 @@ from oomdoc.system import frames
 from oomdoc.watcher.holders.references import attributes_of, locals_of
 from oomdoc.watcher.observations import Variable
 
-_MAX_OBJECTS, _MAX_ITEMS, _MAX_DEPTH = 2000, 64, 4
+# These are judgements that bound the cost, since the variables are read at many steps.
+_MAX_OBJECTS = 2000
+_MAX_ITEMS = 64  # of one container
+_MAX_DEPTH = 4  # containers, one inside another
+_COMPARED_ITEMS = 4  # of a list, whose types show whether it is a record or a collection
 _NO_PART_OF_A_BATCH = (nn.Module, nn.Parameter, Optimizer, Dataset, DataLoader, type, types.ModuleType)
 _PRIVATE_HOPS = re.compile(r"\._\w+")
 
 
 def tensor_variables(stack: Iterable[types.FrameType]) -> dict[tuple[str, str], Variable]:
-    """By function and name, outermost first. Of the items of a list, `targets[…]['boxes']`, the largest counts."""
+    """Find the tensors in a stack's variables, by function and name, outermost first.
+
+    Of the items of a list, as in `targets[…]['boxes']`, the largest counts.
+    """
     found: dict[tuple[str, str], Variable] = {}
-    telling = [each for each in stack if frames.origin_of(each.f_code.co_filename) <= frames.LIBRARY]
+    telling = [frame for frame in stack if frames.origin_of(frame.f_code.co_filename) <= frames.LIBRARY]
     queue = deque(
         (frame.f_code.co_name, name, value, 0)
         for frame in reversed(telling)
@@ -48,11 +55,19 @@ def tensor_variables(stack: Iterable[types.FrameType]) -> dict[tuple[str, str], 
 
 
 def _parts_of(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield an object's items or attributes, each with its label. The items of a collection share one label."""
     kind = type(value)
     items: Mapping[Any, Any] = value if issubclass(kind, dict) else attributes_of(value)
     if issubclass(kind, list | tuple):
-        is_record = issubclass(kind, tuple) or len({type(each) for each in value[:4]}) > 1
-        yield from ((f"[{at}]" if is_record else "[…]", each) for at, each in enumerate(value[:_MAX_ITEMS]))
+        is_record = issubclass(kind, tuple) or len(set(map(type, value[:_COMPARED_ITEMS]))) > 1
+        for index, item in enumerate(value[:_MAX_ITEMS]):
+            label = f"[{index}]" if is_record else "[…]"
+            yield label, item
     elif len(items) <= _MAX_ITEMS:
-        for key, each in list(items.items()):
-            yield f".{key}" if items is not value else f"[{key!r}]" if type(key) is str else "[…]", each
+        for key, item in list(items.items()):
+            if items is not value:
+                yield f".{key}", item
+            elif type(key) is str:
+                yield f"[{key!r}]", item
+            else:
+                yield "[…]", item

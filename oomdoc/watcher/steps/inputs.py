@@ -39,7 +39,7 @@ class StepInputs:
         self._seen.open_input = (self._tracker.training_loop if call.wants_gradients else None, step_input)
 
     def on_step(self, loop: Loop, new_peak_bytes: int) -> None:
-        """`new_peak_bytes` is 0 unless this step set a new peak."""
+        """File the step's input under its loop. `new_peak_bytes` is 0 unless this step set a new peak."""
         if not self._seen.open_input:
             return
         step_input = self._seen.open_input[1]

@@ -22,9 +22,10 @@ _MAX_RECENT_CALLS = 256  # only those of one step are looked up
 
 
 class ModelsInUse(StepListener):
-    """`Watcher` makes one and adds it to the tracker's listeners. It holds nothing alive.
+    """Follows the models and optimizers in use, and tells the recorder which tensors are their state.
 
-    It tells the recorder which tensors are weights, gradients and optimizer state.
+    `Watcher` makes one and adds it to the tracker's listeners. It calls `label_state` before each snapshot, and
+    `label_gradients` in the steps that may be broken down. This holds nothing alive.
     """
 
     def __init__(self, tracker: StepTracker, recorder: Recorder) -> None:
@@ -63,15 +64,13 @@ class ModelsInUse(StepListener):
             self._list_weights()
 
     def whole_models(self) -> list[nn.Module]:
-        """Those that were called, in whole or in part."""
+        """The models that were called, in whole or in part. One that oomdoc's own loop declared comes first."""
         models = self.model_list.whole_models(list(self._called))
         declared = self._tracker.declared_model
         if declared is None:
             return models
-        return [
-            declared,
-            *(model for model in models if not self._is_in_declared_model(model) and model is not declared),
-        ]
+        others = [model for model in models if not self._is_in_declared_model(model) and model is not declared]
+        return [declared, *others]
 
     def label_state(self) -> None:
         models = self.whole_models()

@@ -102,7 +102,7 @@ def _listen_for_backward(site: ForwardSite, results: list[torch.Tensor], args: A
 
 
 def _tensors_of(value: Any) -> list[torch.Tensor]:
-    """In containers, and in the attributes of a dataclass or the like."""
+    """Find the tensors in containers, and in the attributes of a dataclass or the like."""
     leaves = tree_leaves(value)
     leaves += tree_leaves([vars(leaf) for leaf in leaves if hasattr(leaf, "__dict__") and not callable(leaf)])
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]

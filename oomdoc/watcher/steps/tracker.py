@@ -98,11 +98,11 @@ class StepTracker:
     @property
     def current_step(self) -> int:
         """The training step under way or, during validation, the last one."""
-        return self.seen.steps + (not self.seen.is_validating)
+        return self.seen.steps if self.seen.is_validating else self.seen.steps + 1
 
     @property
     def evaluation_loop(self) -> Loop | None:
-        """The one whose step is under way, if it is known to be evaluation."""
+        """The loop whose step is under way, if that is known to be evaluation."""
         return self.seen.loops.get((self._train_or_eval.evaluation_site, False))
 
     def find_optimizers(self) -> bool:
@@ -122,12 +122,12 @@ class StepTracker:
             listener.on_peaks(allocated_bytes, reserved_bytes, stats["allocation"]["all"]["allocated"])
 
     def restart_peaks(self) -> None:
-        """Read them, and count again from now. The job's own `max_memory_allocated` is reset too."""
+        """Read the peaks, and count again from now. The job's own `max_memory_allocated` is reset too."""
         self.read_peaks()
         self.meter.reset_peaks()
 
     def drop_peaks(self) -> None:
-        """Count again from now, as if there had been none."""
+        """Forget the peaks so far, and count again from now."""
         self.meter.reset_peaks()
         for listener in self.listeners:
             listener.on_peaks_dropped()
@@ -143,7 +143,7 @@ class StepTracker:
         self.declared_model = model
 
     def begin_forward(self, wants_gradients: bool) -> None:
-        """A loss function may compute before it calls a module, or call none."""
+        """Enter the forward phase, since a loss function may compute before it calls a module, or call none."""
         assert self.declared_model is not None
         self._meet(self.declared_model, self.meter.device)
         self._enter_phase(FORWARD if wants_gradients else INFERENCE)
@@ -206,6 +206,7 @@ class StepTracker:
         return True
 
     def _meet(self, model: nn.Module, device: torch.device) -> None:
+        """Tell the listeners if this is the job's first call, or this model's."""
         if not self._has_called:
             self._has_called = True
             for listener in self.listeners:
@@ -240,14 +241,16 @@ class StepTracker:
             return
         self._begin_backward(args, kwargs)
         was_in_call = self._is_in_call
-        self._is_in_backward, self._is_in_call = True, False
+        self._is_in_backward = True
+        self._is_in_call = False
         try:
             backward(*args, **kwargs)
         except Exception as error:
             self._report_error(error)
             raise
         finally:
-            self._is_in_backward, self._is_in_call = False, was_in_call
+            self._is_in_backward = False
+            self._is_in_call = was_in_call
         self.read_peaks()
         for listener in self.listeners:
             listener.after_backward()
@@ -283,7 +286,7 @@ class StepTracker:
         return args, {name: self._with_own_phase(argument) for name, argument in kwargs.items()}
 
     def _with_own_phase(self, argument: Any) -> Any:
-        """A closure, such as Lightning's `training_step`, runs inside the optimizer's step but is no part of it."""
+        """Wrap a closure, such as Lightning's `training_step`, so that it is not counted as the optimizer's work."""
         if not isinstance(argument, types.FunctionType | types.MethodType | functools.partial):
             return argument
 
@@ -297,7 +300,7 @@ class StepTracker:
         return closure
 
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
-        """With several optimizers, as in a GAN, the one that steps most often ends the steps."""
+        """End the step. With several optimizers, as in a GAN, only the one that steps most often ends it."""
         if is_dynamo_compiling():
             return
         self.stepped_optimizers.add(optimizer)
@@ -320,7 +323,7 @@ class StepTracker:
     # Steps
 
     def _end_step(self, site: object, is_training: bool) -> None:
-        """`site` tells the job's loops apart."""
+        """Count a step, read the memory and tell the listeners. `site` tells the job's loops apart."""
         self.read_peaks()
         for listener in self.listeners:
             listener.before_step_ends()

@@ -42,8 +42,9 @@ class TrainOrEval:
         self._awaits_backward = False
 
     def on_call(self, call: ModelCall, has_optimizer: bool, end_evaluation_step: Callable[[object], None]) -> None:
-        """First ends the evaluation step before this call, if the call shows that there was one."""
-        model_id, purpose = id(call.model), self._purpose_of(call)
+        """Classify a call. If it shows that an evaluation step has ended, `end_evaluation_step` is called first."""
+        model_id = id(call.model)
+        purpose = self._purpose_of(call)
         learns = purpose is Purpose.LEARNING
         self._call_counts[model_id] += 1
         # One line may serve both phases, and an evaluation may have forgotten both eval() and no_grad.
@@ -79,7 +80,10 @@ class TrainOrEval:
         self._awaits_backward = False
 
     def _is_next_batch(self, call_count: int, learns: bool, has_optimizer: bool) -> bool:
-        """A model may well be called several times in one training step: a recurrent cell, or twin inputs."""
+        """Whether a model has been called more often than one step explains.
+
+        It may well be called several times in one training step: as a recurrent cell, or for twin inputs.
+        """
         if self._most_calls_in_training:
             return call_count > self._most_calls_in_training * (2 if learns else 1)
         return call_count > 1 and not (learns and has_optimizer)
