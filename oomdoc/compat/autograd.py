@@ -25,7 +25,7 @@ def in_backward() -> bool:
 
 
 def in_plain_backward() -> bool:
-    """Neither recomputing a checkpoint nor building a graph of the gradients."""
+    """Whether backward is running, and is neither recomputing a checkpoint nor building a graph of the gradients."""
     return in_backward() and not torch.is_grad_enabled()
 
 
@@ -34,7 +34,11 @@ def has_gradient_hooks(weight: torch.Tensor) -> bool:
 
 
 def _is_under_no_grad() -> bool:
-    """A custom function's forward has gradients off too, forward ones included, yet what it makes may be saved."""
+    """Whether the program has switched gradients off, with `no_grad` or inference mode.
+
+    A custom function's forward does not count, since what it makes may be saved. It has gradients off too, but is told
+    apart by having forward-mode ones off as well.
+    """
     return torch.is_inference_mode_enabled() or (not torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled())
 
 
@@ -47,15 +51,28 @@ def number_of(node: Any) -> int:
 
 
 def running_node() -> tuple[str, list[tuple[int, ...]]] | None:
-    """In backward: the node's name, and the shapes of the gradients that it makes."""
-    if not (node := torch._C._current_autograd_node()):
+    """The name of the node that backward is running, and the shapes of the gradients that it makes."""
+    node = torch._C._current_autograd_node()
+    if not node:
         return None
-    receivers = [getattr(each, "_input_metadata", ())[slot : slot + 1] for each, slot in node.next_functions]
-    return node.name(), [tuple(each[0].shape) for each in receivers if each and not each[0].is_nested_tensor]
+    shapes = []
+    for receiver, slot in node.next_functions:
+        metadata = getattr(receiver, "_input_metadata", ())
+        if slot < len(metadata) and not metadata[slot].is_nested_tensor:
+            shapes.append(tuple(metadata[slot].shape))
+    return node.name(), shapes
 
 
 def saved_by(node: Any) -> list[torch.Tensor]:
-    """Without unpacking, which would run a checkpoint again. Empty in a torch that has no way to."""
+    """The tensors that a node has saved for backward.
+
+    They are read without unpacking, which would run a checkpoint again. Empty in a torch that has no way to do so.
+    """
     slots = [getattr(node, name, None) for name in dir(node) if name.startswith("_raw_saved_")]
-    saved = [each for slot in slots for each in (slot if isinstance(slot, tuple) else (slot,))]
-    return [data for each in saved if isinstance(data := getattr(each, "data", None), torch.Tensor)]
+    tensors = []
+    for slot in slots:
+        for saved in slot if isinstance(slot, tuple) else (slot,):
+            data = getattr(saved, "data", None)
+            if isinstance(data, torch.Tensor):
+                tensors.append(data)
+    return tensors

@@ -11,7 +11,7 @@ _record_history = torch.cuda.memory._record_memory_history  # before anything pa
 
 
 def when_started(action: Callable[[], None]) -> None:
-    """Now if CUDA has started, or else just after it does."""
+    """Run `action` now if CUDA has started, or else just after it does."""
     torch.cuda._lazy_call(action)
 
 
@@ -21,13 +21,14 @@ def is_in_bad_fork() -> bool:
 
 
 def device_count() -> int:
-    """The runtime's count, where torch's own function may ask NVML."""
+    """The number of devices as CUDA's runtime counts them. torch's own function may ask NVML instead."""
     return torch._C._cuda_getDeviceCount()
 
 
 def compiled_capabilities() -> list[int]:
-    """Those that this torch has code for, such as 86. Does not start CUDA."""
-    return sorted({int(each) for each in re.findall(r"sm_(\d+)", torch._C._cuda_getArchFlags() or "sm_86")})
+    """The compute capabilities that this torch has code for, such as 86. Does not start CUDA."""
+    flags = torch._C._cuda_getArchFlags() or "sm_86"
+    return sorted({int(digits) for digits in re.findall(r"sm_(\d+)", flags)})
 
 
 def counters() -> tuple[Callable[[int], dict[str, Any]], Callable[[int], None]]:
@@ -36,7 +37,7 @@ def counters() -> tuple[Callable[[int], dict[str, Any]], Callable[[int], None]]:
 
 
 def allocator_settings() -> str:
-    """Those in the environment."""
+    """The allocator's settings, as the environment gives them."""
     return os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF") or ""
 
 
@@ -46,7 +47,7 @@ def configure_allocator(settings: str) -> None:
 
 
 def start_history(max_events: int, has_stacks: bool) -> None:
-    """Or go on with it. Python stacks only: C++ ones can be a hundred times slower."""
+    """Start or go on recording allocations. It takes Python stacks only: C++ ones can be a hundred times slower."""
     _record_history(context="alloc" if has_stacks else None, stacks="python", max_entries=max_events)
 
 
@@ -59,6 +60,9 @@ def snapshot() -> dict[str, Any]:
 
 
 def observe_failures(observer: Callable[[int, int], None]) -> None:
-    """Called with the device and the bytes of each request that fails, in the thread that made it, for ever."""
+    """Call `observer` with the device and the bytes of each request that fails. It cannot be detached.
+
+    It runs in the thread that made the request.
+    """
     attach = torch._C._cuda_attach_out_of_memory_observer  # type: ignore[attr-defined]
     attach(lambda device, size_bytes, *_: observer(device, size_bytes))

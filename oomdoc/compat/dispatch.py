@@ -19,10 +19,13 @@ UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 flash_attention = torch.ops.aten._scaled_dot_product_flash_attention
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 math_attention = torch.ops.aten._scaled_dot_product_attention_math.default
-softmax_kernel, log_softmax_kernel = torch._softmax, torch._log_softmax
+softmax_kernel = torch._softmax
+log_softmax_kernel = torch._log_softmax
 
 
 class UncompiledMode(TorchDispatchMode):
+    """A dispatch mode without torch's guard against being compiled."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled under it, and the guard against that doubles an operation's cost
@@ -33,7 +36,7 @@ def schema_of(operation: OpOverload) -> Any:
 
 
 def operations_with_kernel(key_name: str) -> list[str]:
-    """Their names, such as `add.Tensor`."""
+    """The names, such as `add.Tensor`, of the aten operations that have a kernel for this dispatch key."""
     names = torch._C._dispatch_get_registrations_for_dispatch_key(key_name)
     return sorted(name.removeprefix("aten::") for name in names if name.startswith("aten::"))
 
@@ -45,7 +48,7 @@ def has_kernel(operation: OpOverload, key: Any) -> bool:
 def set_kernel(
     library: torch.library.Library, operation: OpOverload, key_name: str, kernel: Callable[..., Any], takes_keys: bool
 ) -> None:
-    """Unlike `Library.impl`, it may replace a kernel that Python has registered."""
+    """Register a kernel. Unlike `Library.impl`, this may replace one that Python has registered."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # "overriding a previously registered kernel"
         library.m.impl(operation.name(), key_name, kernel, takes_keys)  # type: ignore[union-attr]

@@ -39,11 +39,11 @@ SHARDING_BUFFERS = {  # by the function that allocates them
     "reduce_independent_p_g_buckets_and_remove_grads": "gradients",
     "setup_buckets": "gradients",
 }
-BUCKET_MAKERS = ("_ddp_init_helper", "_pre_forward")  # DDP's
+BUCKET_MAKERS = ("_ddp_init_helper", "_pre_forward")  # the functions that allocate DDP's gradient buckets
 
 
 def join_fake_group(ranks: int) -> None:
-    """As rank 0."""
+    """Make this process rank 0 of a fake group, in place of any group that it is in."""
     if not dist.is_available():
         raise UsageError("--ddp and --fsdp need torch.distributed, which this build of torch lacks. Install another.")
     if dist.is_initialized():
@@ -58,8 +58,8 @@ def allow_fake_groups() -> None:
     patches.DDP_SHAPE_CHECK.set(lambda *_, **__: None)
 
 
-def keep_ddp_gradients_at_home() -> None:
-    """DDP's own hooks wait for a result, which a fake group does not give."""
+def skip_ddp_all_reduce() -> None:
+    """Make every DDP model keep its own gradients. DDP's hooks would wait for a result that no fake group gives."""
 
     def keep(_: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
@@ -78,18 +78,21 @@ def keep_ddp_gradients_at_home() -> None:
 
 
 def flat_parameter_elements(models: Iterable[nn.Module]) -> tuple[int, list[nn.Parameter]]:
-    """The weights that FSDP1 has flattened and sharded, as many as they were; and the weights that it has not."""
+    """How many elements FSDP1 has flattened, counted as before their sharding; and the weights that it has not."""
     modules = [module for model in models for module in model.modules()]
-    handles = {
-        id(each): each for module in modules if (each := vars(module).get("_handle")) and hasattr(each, "flat_param")
-    }
-    weights = [each for module in modules for each in module.parameters(recurse=False)]
-    rest = [each for each in weights if not getattr(each, "_fsdp_flattened", False)]
-    return sum(sum(each.flat_param._numels) for each in handles.values()), rest
+    handles = {}  # by id, so that each counts once
+    for module in modules:
+        handle = vars(module).get("_handle")
+        if handle and hasattr(handle, "flat_param"):
+            handles[id(handle)] = handle
+    flattened_elements = sum(sum(handle.flat_param._numels) for handle in handles.values())
+    weights = [weight for module in modules for weight in module.parameters(recurse=False)]
+    unflattened = [weight for weight in weights if not getattr(weight, "_fsdp_flattened", False)]
+    return flattened_elements, unflattened
 
 
 def fsdp_module() -> Any:
-    """The one that has `fully_shard`."""
+    """Import and return torch's module that has `fully_shard`."""
     fsdp = importlib.import_module("torch.distributed.fsdp")
     if not hasattr(fsdp, "fully_shard"):  # before torch 2.6
         fsdp = importlib.import_module("torch.distributed._composable.fsdp")

@@ -1,4 +1,4 @@
-"""What the guard replaces. Each is patched with `Point.wrap_on_import`."""
+"""The functions that the write guard replaces. Each is patched with `Point.wrap_on_import`."""
 
 from oomdoc.compat.patches import Point
 
@@ -9,9 +9,10 @@ def _points(owner: str, names: str) -> tuple[Point, ...]:
 
 # Uploads
 HTTP_REQUEST = Point("http.client:HTTPConnection", "putrequest")
-HTTPX_REQUESTS = tuple(Point(f"{each}:HTTPTransport", "handle_request") for each in ("httpx", "httpx2"))
+_HTTPX_PACKAGES = ("httpx", "httpx2")
+HTTPX_REQUESTS = tuple(Point(f"{package}:HTTPTransport", "handle_request") for package in _HTTPX_PACKAGES)
 HTTPX_ASYNC_REQUESTS = tuple(
-    Point(f"{each}:AsyncHTTPTransport", "handle_async_request") for each in ("httpx", "httpx2")
+    Point(f"{package}:AsyncHTTPTransport", "handle_async_request") for package in _HTTPX_PACKAGES
 )
 AIOHTTP_REQUEST = Point("aiohttp.client:ClientSession", "_request")
 SOCKET_SENDS = (

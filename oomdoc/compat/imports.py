@@ -12,17 +12,22 @@ Action = Callable[[], None]
 
 
 def after_import(name: str, action: Action, before: Action = lambda: None) -> None:
-    """`before` is called only if the import is yet to start."""
+    """Run `action` once a module has been imported, which may be now.
+
+    `before` runs just before the module's code does, and so only if the import is yet to start.
+    """
     if name not in sys.modules:
         sys.meta_path.insert(0, _AfterImport(name, action, before))
-    elif getattr(spec := sys.modules[name].__spec__, "_initializing", False):
+        return
+    spec = sys.modules[name].__spec__
+    if getattr(spec, "_initializing", False):
         _when_initialised(spec, action)
     else:
         action()
 
 
 def _when_initialised(spec: Any, action: Action) -> None:
-    """For a module that is halfway through its import, as the one that has just imported torch is."""
+    """Run `action` at the end of an import that is under way, such as that of the module that just imported torch."""
 
     class Watched(type(spec)):  # type: ignore[misc]
         def __setattr__(self, name: str, value: Any) -> None:
@@ -34,8 +39,17 @@ def _when_initialised(spec: Any, action: Action) -> None:
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
+    """An import hook that waits for one module.
+
+    `after_import` puts it first in `sys.meta_path`. Python then calls `find_spec`, which lets the other finders find
+    the module and wraps its loader. Once the module has run, the hook removes itself and calls the action.
+    """
+
     def __init__(self, name: str, action: Action, before: Action) -> None:
-        self._name, self._action, self._before, self._is_searching = name, action, before, False
+        self._name = name
+        self._action = action
+        self._before = before
+        self._is_searching = False  # its own search calls it again
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name != self._name or self._is_searching:
@@ -60,7 +74,10 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
 @contextlib.contextmanager
 def hidden(package: str) -> Iterator[None]:
-    """Import a library in it as if this optional companion were not installed."""
+    """Make a package look uninstalled, so that a library imported meanwhile does without it.
+
+    A package that is already imported stays visible.
+    """
     if package in sys.modules:
         yield
         return

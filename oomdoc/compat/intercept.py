@@ -25,13 +25,17 @@ Wrap = Callable[[OpOverload, Kernel], Kernel]
 # Before torch 2.9 a backend's kernel cannot be fetched, so we sit just above it, where every backend passes.
 REPLACES_KERNELS = hasattr(torch.library, "get_kernel")
 _SELECT = Key.BackendSelect
-_SEQUENCES, _NUMBERS = (list, tuple), (int, float, complex)  # as unions, they would be built at every call
+# For `isinstance`. As unions, they would be built at every call.
+_SEQUENCES = (list, tuple)
+_NUMBERS = (int, float, complex)
+_CACHED_SCALARS = 256  # a judgement: room for a program's constants, and a bound for numbers that change each step
 _wraps_above_backend: dict[OpOverload, list[tuple[Any, Wrap]]] = {}
-_forever: list[object] = []
+_kept_alive: list[object] = []  # libraries and kernels that torch may still call
 _active: list["Interception"] = []
 
 
 def aten(name: str) -> OpOverload:
+    """The operation with a name such as `clone` or `add.Tensor`."""
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
@@ -43,6 +47,7 @@ def cuda_operations(wanted: Callable[[str], object]) -> list[OpOverload]:
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
+    """The tensors in a value, which is a tensor or any nesting of lists and tuples."""
     if isinstance(values, torch.Tensor):
         return [values]
     found = []
@@ -55,47 +60,58 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
 
 
 class Interception:
-    """While it lasts, each operation runs `wrap(operation, its own kernel)` on the backend."""
+    """Replaces the kernel of each operation, on one backend, with `wrap(operation, its own kernel)`.
+
+    It takes effect as it is made, and lasts until `remove`, even if its maker drops it. The virtual engine keeps its
+    own for the life of the process, while `OperationLog` removes its own when it stops. Interceptions of one operation
+    nest, with the newest outermost.
+    """
 
     def __init__(self, operations: Iterable[OpOverload], wrap: Wrap, backend: str = "CUDA") -> None:
         self._library = torch.library.Library("aten", "FRAGMENT")
         self._entry = (getattr(Key, backend), wrap)
         self._kernels: dict[tuple[OpOverload, Any], Kernel] = {}
-        _forever.append(self)
+        _kept_alive.append(self)
         _active.append(self)
         for operation in operations:
-            (self._replace if REPLACES_KERNELS else self._sit_above)(operation)
+            if REPLACES_KERNELS:
+                self._replace(operation)
+            else:
+                self._sit_above(operation)
 
     def remove(self) -> None:
-        _active[:] = [each for each in _active if each is not self]
+        _active[:] = [interception for interception in _active if interception is not self]
         self._library.m.reset()  # type: ignore[union-attr]
         for entries in _wraps_above_backend.values():
             if self._entry in entries:
                 entries.remove(self._entry)
 
     def _replace(self, operation: OpOverload) -> None:
+        """Put the wrapped kernel in place of the backend's."""
         key, wrap = self._entry
         call = torch.library.get_kernel(operation, key).call_boxed
         keys = KeySet(key)
         # Under a dispatch mode torch runs the newest Python kernel in place of any other, so call ours directly.
-        ours = [each._kernels[operation, key] for each in _active if (operation, key) in each._kernels]
+        ours = [other._kernels[operation, key] for other in _active if (operation, key) in other._kernels]
         native = ours[-1] if ours else taking_numbers(operation, functools.partial(call, keys))
         kernel = self._kernels[operation, key] = wrap(operation, native)
         set_kernel(self._library, operation, key.name, kernel, takes_keys=False)
-        _forever.append(torch.library.get_kernel(operation, key))  # another thread may be in it at removal
+        _kept_alive.append(torch.library.get_kernel(operation, key))  # another thread may be in it at removal
 
     def _sit_above(self, operation: OpOverload) -> None:
+        """Wrap the operation at BackendSelect, in an older torch. One that has a kernel there is passed over."""
         if operation not in _wraps_above_backend:
             if operation.has_kernel_for_dispatch_key(_SELECT):
                 return
             library = torch.library.Library("aten", "FRAGMENT")
             kernel = _kernel_above_backend(operation, _wraps_above_backend.setdefault(operation, []))
             set_kernel(library, operation, _SELECT.name, kernel, takes_keys=True)
-            _forever.append(library)
+            _kept_alive.append(library)
         _wraps_above_backend[operation].append(self._entry)
 
 
 def _kernel_above_backend(operation: OpOverload, entries: list[tuple[Any, Wrap]]) -> Kernel:
+    """A kernel that runs the wraps in `entries`, as they are at each call, around the backend's kernel."""
     chains: dict[tuple[Any, ...], Kernel] = {}
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -113,8 +129,9 @@ def _kernel_above_backend(operation: OpOverload, entries: list[tuple[Any, Wrap]]
 
 
 def taking_numbers(operation: OpOverload, kernel: Kernel) -> Kernel:
-    """`x + 1` reaches Python with a number where the kernel wants a tensor."""
-    slots = [index for index, each in enumerate(operation._schema.arguments[:3]) if str(each.type) == "Tensor"]
+    """Let a kernel take a number where it wants a tensor, since that is how `x + 1` reaches Python."""
+    parameters = operation._schema.arguments[:3]
+    slots = [index for index, parameter in enumerate(parameters) if str(parameter.type) == "Tensor"]
     in_place = operation.overloadpacket.__name__.endswith("_")
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -129,15 +146,19 @@ def taking_numbers(operation: OpOverload, kernel: Kernel) -> Kernel:
 def _as_tensor(number: Any, args: tuple[Any, ...], in_place: bool) -> torch.Tensor:
     """A tensor that promotes as the number would."""
     tensor = _host_scalar(number, repr(number))
-    if not (others := [each for each in args if isinstance(each, torch.Tensor)]):
+    others = [argument for argument in args if isinstance(argument, torch.Tensor)]
+    if not others:
         return tensor
     other = others[-1]
     dtype = torch.result_type(other, number)
     return tensor if (other.dim() or in_place) and dtype == other.dtype else tensor.to(dtype)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=_CACHED_SCALARS)
 def _host_scalar(number: Any, spelling: str) -> torch.Tensor:
-    """Making one costs more than most kernels. The spelling tells 1 from 1.0, and 0.0 from -0.0."""
+    """A number as a CPU tensor, cached because making one costs more than most kernels.
+
+    `spelling` is there for the cache's key: it tells 1 from 1.0, and 0.0 from -0.0.
+    """
     with torch.inference_mode(False):
         return torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None, device="cpu")

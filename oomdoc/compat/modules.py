@@ -13,7 +13,7 @@ COMPILED_PREFIX = "_orig_mod"
 
 
 def call_directly(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What `Module.__call__` does."""
+    """Call a module as torch's own `Module.__call__` does, bypassing any patch on that method."""
     return (module._compiled_call_impl or module._call_impl)(*args, **kwargs)
 
 
@@ -39,5 +39,5 @@ def global_hook_tables() -> list[dict[Any, Any]]:
 
 
 def import_compiler() -> None:
-    """The first optimizer would, in every trial."""
+    """Import torch's compiler now. Otherwise the first optimizer would, in every trial."""
     importlib.import_module("torch._dynamo")

@@ -18,6 +18,8 @@ _in_force: list[Undo] = []
 
 @dataclass(frozen=True)
 class Point:
+    """An attribute of another package's that oomdoc may replace. Its owner is looked up only when it is used."""
+
     owner: str  # `module`, or `module:object`
     name: str
 
@@ -29,7 +31,9 @@ class Point:
         return getattr(pkgutil.resolve_name(self.owner), self.name)
 
     def set(self, replacement: Any) -> Undo:
-        owner, undo = pkgutil.resolve_name(self.owner), Undo()
+        """Replace the attribute, or add it, until the result is closed."""
+        owner = pkgutil.resolve_name(self.owner)
+        undo = Undo()
         if hasattr(owner, self.name):
             undo.callback(setattr, owner, self.name, getattr(owner, self.name))
         else:
@@ -40,7 +44,7 @@ class Point:
         return undo
 
     def wrap(self, wrapper: Callable[..., Any]) -> Undo:
-        """`wrapper` is called with the original function, and then that function's arguments."""
+        """Replace the function with `wrapper`, which is called with the original and then with its arguments."""
         original = self.get()
 
         def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -49,7 +53,7 @@ class Point:
         return self.set(functools.wraps(original)(wrapped))
 
     def wrap_on_import(self, wrapper: Callable[..., Any]) -> None:
-        """As `wrap`, for good, once its module has been imported: now, later or never.
+        """Wrap the function for good, as `wrap` does, once its module has been imported: now, later or never.
 
         A name that this platform or this version of a library lacks is passed over.
         """
@@ -75,10 +79,12 @@ def _wrap_waiting(module: str) -> None:
 
 
 def count() -> int:
+    """How many patches are in force, for a later `undo_since`."""
     return len(_in_force)
 
 
 def undo_since(earlier_count: int) -> None:
+    """Undo the patches that were made since `count` gave that number, the newest first."""
     for undo in reversed(_in_force[earlier_count:]):
         undo.close()
 
@@ -120,7 +126,7 @@ ZERO_GRADIENTS = (Point("torch.optim:Optimizer", "zero_grad"), Point("torch.nn:M
 
 
 def wrap_iteration(kind: type, wrapper: Callable[[Callable[..., Any], Any], Any]) -> None:
-    """Of a loader's class, which may be the user's own."""
+    """Wrap `__iter__` of a loader's class, which may be the user's own, for good."""
     start = vars(kind)["__iter__"]
     kind.__iter__ = lambda loader: wrapper(start, loader)  # type: ignore[attr-defined]
 
@@ -175,10 +181,10 @@ DEVICE_SWITCHES = (Point("torch.cuda", "_exchange_device"), Point("torch.cuda", 
 
 
 def cuda_function(name: str) -> Point:
-    """A public one of `torch.cuda`."""
+    """The point for a public function of `torch.cuda`."""
     return Point("torch.cuda", name)
 
 
 def draw(owner: str, name: str) -> Point:
-    """A function that gives random numbers, where it is defined or where a model's file has imported it."""
+    """The point for a function that gives random numbers, where it is defined or where a model's file imported it."""
     return Point(owner, name)

@@ -19,12 +19,12 @@ def id_of_storage(storage: torch.UntypedStorage) -> int:
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """What it is a view of."""
+    """The tensor that this one is a view of, if it is a view."""
     return tensor._base
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Its indices and its values, coalesced or not."""
+    """A sparse tensor's indices and values, whether it is coalesced or not."""
     return tensor._indices(), tensor._values()
 
 
@@ -34,13 +34,13 @@ def storage_over(address: int, size_bytes: int) -> Any:
 
 
 def become(tensor: torch.Tensor, data: torch.Tensor) -> None:
-    """As `tensor.data = data`, between any two devices."""
+    """Give a tensor other data, as `tensor.data = data` does, but between any two devices."""
     replacement = torch.Tensor._make_subclass(torch.Tensor, data, tensor.requires_grad)
     torch._C._swap_tensor_impl(tensor, replacement)  # type: ignore[attr-defined]
 
 
 def default_device() -> torch.device | None:
-    """The one that `torch.set_default_device` or `with torch.device(...)` has set."""
+    """The device that `torch.set_default_device` or `with torch.device(...)` has set."""
     return torch.utils._device.CURRENT_DEVICE
 
 

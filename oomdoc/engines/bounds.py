@@ -17,10 +17,12 @@ def _along_dimension(tensor: torch.Tensor, dimension: int, indices: torch.Tensor
 
 
 def _indexing(tensor: torch.Tensor, indices: list[torch.Tensor | None], *_: Any) -> Iterator[Limit]:
-    if not any(each is not None and each.element_size() == 1 for each in indices):  # masks shift the dimensions
-        for side, each in zip(tensor.shape, indices, strict=False):
-            if each is not None:
-                yield each, -side, side, "entries"
+    has_mask = any(index is not None and index.element_size() == 1 for index in indices)
+    if has_mask:  # masks shift the dimensions
+        return
+    for side, index in zip(tensor.shape, indices, strict=False):
+        if index is not None:
+            yield index, -side, side, "entries"
 
 
 def _labels(scores: torch.Tensor, labels: torch.Tensor, *_: Any) -> Iterator[Limit]:

@@ -17,17 +17,23 @@ from oomdoc.record.schema import Device, Process
 from oomdoc.system.errors import MeasureError, UsageError
 from oomdoc.system.units import format_bytes
 
-CUDA, VIRTUAL, PORTABLE = CudaEngine(), VirtualEngine(), PortableEngine()
+_MOST_FREE_SHARE = 1.05  # of a card, for --free. A judgement: a "24 GB" card has a little less than its name says
+
+CUDA = CudaEngine()
+VIRTUAL = VirtualEngine()
+PORTABLE = PortableEngine()
 BY_NAME = {engine.name: engine for engine in (CUDA, VIRTUAL, PORTABLE)}
 
 
 @dataclass(frozen=True)
 class Choice:
+    """An engine with its card: a simulated `card`, or a real one's `index` and an optional cap."""
+
     engine: Engine
     card: Card | None = None  # a simulated one
     index: int = 0
     cap_bytes: int | None = None
-    assumed: bool = False
+    assumed: bool = False  # the user named no card and no size, so this is the default one
     notes: tuple[str, ...] = ()
     variables: tuple[tuple[str, str], ...] = ()  # for --gpus and --ranks: set them before `insert`, and the script
 
@@ -45,7 +51,7 @@ class Choice:
         )
 
     def device_as_found(self, real: RealCard | None, index: int) -> Device:
-        """For a script, which may have chosen another card than the first."""
+        """The device that the job turned out to use. A script may have chosen another card than the first."""
         if self.card or not real:
             assert self.card
             return self.device(self.card)
@@ -53,7 +59,9 @@ class Choice:
 
 
 def choose(options: Options) -> Choice:
-    asked, gpu = BY_NAME.get(options.engine or ""), options.gpu
+    """Take a real card if one is asked for, or if nothing is and torch can use one. Otherwise simulate a card."""
+    asked = BY_NAME.get(options.engine or "")
+    gpu = options.gpu
     if options.memory_bytes == 0 or options.free_bytes == 0:
         raise UsageError("--memory and --free must be more than 0. Write them like 6GiB.")
     real = re.fullmatch(r"cuda(?::(\d{1,3}))?|(\d)", (gpu or "").strip().lower())
@@ -68,10 +76,17 @@ def choose(options: Options) -> Choice:
                 "On real cards, drop them: every card that the script uses is watched."
             )
         cap_bytes = min(filter(None, (options.memory_bytes, options.free_bytes)), default=None)
-        return Choice(CUDA, index=int(real[1] or real[2] or 0) if real else 0, cap_bytes=cap_bytes)
+        index = int(real[1] or real[2] or 0) if real else 0
+        return Choice(CUDA, index=index, cap_bytes=cap_bytes)
+    return _choose_simulated(options, asked)
+
+
+def _choose_simulated(options: Options, asked: Engine | None) -> Choice:
+    gpu = options.gpu
     has_cpu_torch = not (gpu or asked or build.torch_cuda_version() or build.is_rocm())
-    if has_cpu_torch and (found := nvml.card_at(0)):
-        return Choice(PORTABLE, _resized(found, options), notes=(troubles.CPU_TORCH,))
+    unusable_card = nvml.card_at(0) if has_cpu_torch else None
+    if unusable_card:
+        return Choice(PORTABLE, _resized(unusable_card, options), notes=(troubles.CPU_TORCH,))
     card = _resized(find_card(gpu or DEFAULT_CARD), options)
     if options.memory_bytes and not gpu:
         card = dataclasses.replace(card, name="simulated card")
@@ -95,7 +110,7 @@ def twin_of(choice: Choice, options: Options, obstacle: str, real: RealCard | No
 
 
 def _simulator(asked: Engine | None) -> tuple[Engine, tuple[str, ...]]:
-    """The engine, and what to say of that choice."""
+    """The simulating engine to use, and the report's notes on that choice."""
     obstacle = VIRTUAL.obstacle()
     if obstacle and asked is VIRTUAL:
         raise MeasureError(obstacle)
@@ -107,10 +122,11 @@ def _simulator(asked: Engine | None) -> tuple[Engine, tuple[str, ...]]:
 
 
 def _resized(card: Card, options: Options) -> Card:
+    """The card with --memory and --free applied."""
     if options.memory_bytes:
         card = dataclasses.replace(card, total_bytes=options.memory_bytes)
     if free_bytes := options.free_bytes:
-        if free_bytes > 1.05 * card.total_bytes:  # a "24 GB" card has a little less
+        if free_bytes > _MOST_FREE_SHARE * card.total_bytes:
             raise UsageError(
                 f"--free {format_bytes(free_bytes)} is more than the card's {format_bytes(card.total_bytes)}. "
                 "Lower it, or name a larger card with --gpu."

@@ -14,15 +14,23 @@ if TYPE_CHECKING:
 
 
 class Engine(abc.ABC):
+    """A kind of device to measure on. It keeps no state: choose.py has one of each, and picks among them.
+
+    In oomdoc's own process, `choose` asks for its `obstacle`, and `Launch` for the `environment` of a child process.
+    The child calls `prepare` before it imports the user's code, `insert` if that code is a script, and `open` for a
+    `Meter`. A worker asks `has_touched_device` to learn if it can still fork trials, and `is_device_as_new` to learn if
+    it can run another trial itself.
+    """
+
     name: str
     is_real = False
-    runs_cuda = True  # PyTorch's own CUDA code, and so any script and any technique
+    runs_cuda = True  # PyTorch's own CUDA code, and so any script and any fix
 
     # In oomdoc's own process
 
     @abc.abstractmethod
     def obstacle(self) -> str | None:
-        """Why it cannot run on this machine."""
+        """Why it cannot run on this machine, or None if it can."""
 
     def environment(self) -> dict[str, str]:
         """The variables that put a new process on it."""
@@ -38,20 +46,23 @@ class Engine(abc.ABC):
     # In a worker, or in a script's process
 
     def prepare(self) -> None:
-        """Before any of the user's code is imported. The process can still fork afterwards."""
+        """Set the process up, before any of the user's code is imported. It can still fork afterwards."""
         return None
 
     def insert(self, card: Card | None) -> None:
-        """For a script, which may ask about the card before it uses it."""
+        """Set the simulated card ahead of `open`, since a script may ask about the card before it uses it."""
         return None
 
     def building(self) -> AbstractContextManager[Any]:
-        """Around the building of a model."""
+        """A context to build a model in. A simulation skips the work on its large weights there."""
         return contextlib.nullcontext()
 
     @abc.abstractmethod
     def open(self, card: Card | None, index: int = 0, cap_bytes: int | None = None, is_ours: bool = True) -> "Meter":
-        """A simulated engine takes a card, and a real one a cap. A script's process is not ours to steer."""
+        """Start the device and return its meter. A simulated engine takes a card, and a real one an index and a cap.
+
+        `is_ours` is false in a script's process, where the script chooses the current device.
+        """
 
     def has_touched_device(self) -> bool:
         """Whether a trial that is forked from here could no longer choose its card."""
@@ -63,5 +74,8 @@ class Engine(abc.ABC):
         return bool(os.waitpid(pid, 0)[1])
 
     def is_device_as_new(self) -> bool:
-        """After a trial. CUDA never is: it keeps plans, workspaces and its card."""
+        """Whether a trial has left the device fit for another.
+
+        CUDA never does: it keeps plans, workspaces and its card.
+        """
         return False

@@ -16,7 +16,10 @@ _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 
 
 def python_command(module: str) -> list[str]:
-    """Unlike `-m`, this keeps the working folder off the path, where a user's `random.py` would shadow Python's."""
+    """The command that runs `main()` of one of oomdoc's modules.
+
+    Unlike `-m`, this keeps the working folder off the path, where a user's `random.py` would shadow Python's.
+    """
     start = (
         f"import sys; sys.path[:] = [*filter(None, sys.path), {_PACKAGE_PARENT!r}]; import {module}; {module}.main()"
     )
@@ -24,27 +27,32 @@ def python_command(module: str) -> list[str]:
 
 
 def keep_native_allocator(environment: MutableMapping[str, str]) -> None:
-    """The other one, cudaMallocAsync, keeps no history."""
+    """Switch any setting of cudaMallocAsync back to torch's own allocator, since only that one keeps a history."""
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         if name in environment:
             environment[name] = environment[name].replace("cudaMallocAsync", "native")
 
 
 class Launch:
-    """Under the guard, whatever the process writes outside `scratch` is diverted, and it reaches nothing outside."""
+    """The environment for a child process on an engine, and the write guard around that process.
+
+    Whoever starts a worker, a script or pytest's child makes one, starts the process with `environment`, and calls
+    `close` once it has ended. Under the guard, whatever the process writes outside `scratch` is diverted, and it
+    reaches nothing outside.
+    """
 
     def __init__(self, engine: Engine, scratch: Path, options: Options, is_guarded: bool = True) -> None:
-        device = engine.environment()
+        device_variables = engine.environment()
         self.environment = dict(os.environ)
         keep_native_allocator(self.environment)
         self.guard = Guard(options.allow_network, options.allow_uploads) if is_guarded else None
         if self.guard:
             engine.prepare_machine()
-            writable = [scratch, build.library_folder()] if device else [scratch]
+            writable = [scratch, build.library_folder()] if device_variables else [scratch]
             self.environment |= self.guard.environment(writable)
             if libraries := native.libraries():
                 self.environment["LD_PRELOAD"] = prepended("LD_PRELOAD", *libraries)
-        self.environment |= device  # which preloads the guard too
+        self.environment |= device_variables  # which preload the guard too
 
     def close(self, keep_output: bool) -> None:
         if self.guard:

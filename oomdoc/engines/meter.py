@@ -16,7 +16,10 @@ from oomdoc.trace.ledger import Ledger
 class Meter:
     """Reads PyTorch's own CUDA allocator, on a real card or a virtual one.
 
-    `Engine.open` makes one for each card that a process uses, which starts CUDA. It lasts as long as the process.
+    `Engine.open` makes one for each card that a process uses, which starts CUDA. It lasts as long as the process. Its
+    counters can be read at any time. To attribute memory, the watcher's recorder calls `start_history` and
+    `start_logging_operations`; `snapshot`, `ledger` and `operations` then give what was recorded; and the recorder
+    stops both at its end. Each engine subclasses it, and the portable engine reads a model of the allocator instead.
     """
 
     runs_cuda = True  # so CUDA's kernels can be intercepted, and its allocator reports each refusal
@@ -36,7 +39,8 @@ class Meter:
         """Follow a script that turns out to use another device."""
         if index != self.index and self._operations:
             self._operations.calls.clear()
-        self.index, self.device = index, torch.device("cuda", index)
+        self.index = index
+        self.device = torch.device("cuda", index)
 
     def stats(self) -> dict[str, Any]:
         return self._read_stats(self.index)
@@ -53,10 +57,14 @@ class Meter:
         return self.stats()["allocated_bytes"]["all"]["current"]
 
     def unpadded_bytes(self) -> int:
-        """A large block may be up to 1 MiB more than was asked for, by chance. Over many, that can pass for a leak."""
+        """The allocated bytes, with each large block counted at the size that was asked for.
+
+        A large block may be up to 1 MiB more than that, by chance. Over many, the padding can pass for a leak.
+        """
         stats = self.stats()
-        allocated, requested = stats["allocated_bytes"], stats["requested_bytes"]
-        return allocated["all"]["current"] - allocated["large_pool"]["current"] + requested["large_pool"]["current"]
+        allocated = stats["allocated_bytes"]
+        padding_bytes = allocated["large_pool"]["current"] - stats["requested_bytes"]["large_pool"]["current"]
+        return allocated["all"]["current"] - padding_bytes
 
     def was_full(self) -> bool:
         """Whether the allocator ever had to give its cache back to meet a request."""
@@ -74,6 +82,7 @@ class Meter:
         return None
 
     def expand_segments(self) -> None:
+        """Turn expandable segments on, and keep the environment's other settings."""
         inherited = cuda.allocator_settings()
         cuda.configure_allocator(",".join(filter(None, [inherited, "expandable_segments:True"])))
 
@@ -81,7 +90,7 @@ class Meter:
         return torch.autocast("cuda", dtype)
 
     def making_data(self) -> AbstractContextManager[Any]:
-        """Around the user's code that builds a batch on the CPU."""
+        """A context for the user's code that builds a batch on the CPU. A simulation skips its large random fills."""
         return nullcontext()
 
     def notes(self) -> list[str]:
@@ -128,14 +137,17 @@ class Meter:
         return Ledger(segments, snapshot["device_traces"][self.index])
 
     def addresses_of(self, tensor: torch.Tensor) -> list[int]:
-        """Where its blocks start. Not by `untyped_storage()`, whose reference changes what autograd reuses."""
+        """The addresses at which a tensor's blocks start.
+
+        It avoids `untyped_storage()`, whose reference changes what autograd reuses.
+        """
         if tensor.device != self.device:
             return []
         if hasattr(tensor, "__tensor_flatten__"):  # a DTensor, for one
             parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-            return [each for part in parts if isinstance(part, torch.Tensor) for each in self.addresses_of(part)]
+            return [address for part in parts if isinstance(part, torch.Tensor) for address in self.addresses_of(part)]
         if tensor.is_sparse:
-            return [each for part in sparse_parts(tensor) for each in self.addresses_of(part)]
+            return [address for part in sparse_parts(tensor) for address in self.addresses_of(part)]
         try:
             return [tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()]
         except (RuntimeError, ValueError):  # it has no storage of its own

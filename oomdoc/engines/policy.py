@@ -14,12 +14,16 @@ from oomdoc.compat.autograd import in_plain_backward
 from oomdoc.compat.dispatch import OpOverload
 from oomdoc.system.frames import shown_path
 
-MAX_INTEGERS = 1 << 24  # the most elements that are ever computed
-# Limits in elements, lower than for integers and masks, which steer programs.
-MAX_FLOATS = 1 << 22
-MAX_GUESSED_FLOATS = 1 << 20
+# The most elements that are computed. All are judgements, which trade the CPU's time against following a program's
+# true path. Integers and masks steer programs, so they have the highest limit.
+MAX_INTEGERS = 1 << 24
+MAX_FLOATS = 1 << 22  # that have values, or come of tensors that do
+MAX_GUESSED_FLOATS = 1 << 20  # whose values would have to be made up
 MAX_FRESH_FLOATS = 1 << 16  # uploaded or random: anything larger is data or weights
+
+# What passes for quantised weights. Judgements, chosen so that tokens and masks are still computed.
 MIN_PACKED_ELEMENTS = 1 << 19
+_MIN_PACKED_SIDE = 128  # of an int32 matrix
 _PACKING_TYPES = (torch.uint8, torch.int8, torch.int32)
 
 # The arithmetic of training, which is never computed and so runs at full speed.
@@ -36,13 +40,15 @@ _scalars_guessed = itertools.count()
 
 
 class Values(enum.Enum):
+    """How far a tensor's values can be trusted."""
+
     EXACT = enum.auto()  # as on a real card
     GUESSED = enum.auto()  # plausible, but made up
 
 
 @dataclass(frozen=True)
 class Constant:
-    """Filled with one value, which is not written until something reads it."""
+    """The state of a tensor that is filled with one value, which is not written until something reads it."""
 
     value: Any
     dtype: torch.dtype
@@ -60,7 +66,7 @@ def is_packed(tensor: torch.Tensor, has_values: bool = True) -> bool:
     if tensor.dtype not in _PACKING_TYPES or tensor.numel() < MIN_PACKED_ELEMENTS:
         return False
     # Tokens and a graph's edges may be int32 too, but come in a few long rows.
-    is_matrix = tensor.dim() == 2 and (tensor.element_size() == 1 or min(tensor.shape) >= 128)
+    is_matrix = tensor.dim() == 2 and (tensor.element_size() == 1 or min(tensor.shape) >= _MIN_PACKED_SIDE)
     return is_matrix or not has_values
 
 
@@ -69,13 +75,13 @@ def storage_elements(tensor: torch.Tensor) -> int:
 
 
 def most_elements(tensor: torch.Tensor) -> int:
-    """Its own or its storage's."""
+    """The elements of a tensor or of its storage, whichever has more."""
     return max(tensor.numel(), storage_elements(tensor))
 
 
 @functools.cache
 def overwrites(operation: OpOverload) -> bool:
-    """Whether it ignores what its first argument holds."""
+    """Whether an operation ignores what its first argument holds."""
     return bool(_OVERWRITES.match(operation.overloadpacket.__name__))
 
 
@@ -86,6 +92,7 @@ def is_worth_computing(
     outputs: list[torch.Tensor],
     is_on_card: Callable[[torch.Tensor], bool],
 ) -> bool:
+    """Whether the CPU should compute an operation's values. `states` are those of the `inputs`."""
     steers = is_integral(outputs[-1])
     if not steers and (None in states or outputs[0].requires_grad):
         return False
@@ -95,9 +102,13 @@ def is_worth_computing(
         return False
     on_card = [(tensor, state) for tensor, state in zip(inputs, states, strict=True) if is_on_card(tensor)]
     for tensor, state in on_card:
-        if most_elements(tensor) > (
-            MAX_INTEGERS if is_integral(tensor) else MAX_FLOATS if state else MAX_GUESSED_FLOATS
-        ):
+        if is_integral(tensor):
+            limit = MAX_INTEGERS
+        elif state:
+            limit = MAX_FLOATS
+        else:
+            limit = MAX_GUESSED_FLOATS
+        if most_elements(tensor) > limit:
             return False
     elements = max(map(most_elements, outputs))
     if steers:
@@ -110,15 +121,15 @@ def is_worth_computing(
 
 
 def generator_for(elements: int) -> torch.Generator:
-    """Guesses depend on the size alone, so that a checkpointed block takes the same path when it runs again."""
+    """A generator seeded by the size alone, so that a checkpointed block takes the same path when it runs again."""
     return torch.Generator(_CPU).manual_seed(elements)
 
 
 def make_up(on_host: torch.Tensor) -> None:
-    """Values that keep a program on its usual path: finite, positive, and valid as indices."""
+    """Fill a tensor with values that keep a program on its usual path: finite, positive, and valid as indices."""
     if is_integral(on_host) or on_host.element_size() == 1:
-        on_host.fill_(on_host.dtype == torch.bool)
-    elif on_host.numel() == 1:  # probably a loss: let it fall slowly, so that nothing stops early
+        on_host.fill_(on_host.dtype == torch.bool)  # true for a mask, and otherwise 0
+    elif on_host.numel() == 1:  # probably a loss: let it fall slowly from 0.9 towards 0.5, so that nothing stops early
         on_host.fill_(0.5 + 400 / (1000 + next(_scalars_guessed)))
     else:
         on_host.uniform_(0.01, 0.99, generator=generator_for(on_host.numel()))

@@ -17,8 +17,8 @@ from oomdoc.compat.intercept import Interception, Kernel, aten
 from oomdoc.engines.policy import make_up
 from oomdoc.system import frames
 
-_MIN_ELEMENTS = 1 << 16
-_MAP_NORESERVE = 0x4000
+_MIN_ELEMENTS = 1 << 16  # as `policy.MAX_FRESH_FLOATS`: smaller tensors are cheap, and a program may read them
+_MAP_NORESERVE = 0x4000  # Linux's flag for mmap
 _RANDOM_ELEMENTS = 1_000_003  # a prime, so that rows do not repeat when they are tiled
 _WEIGHT_DEVIATION = 0.02  # transformers' default
 _RANDOM_FILLS = ("normal_", "uniform_")
@@ -26,7 +26,7 @@ _FOLLOW_UPS = ("erfinv_", "clamp_", "mul_.Tensor", "div_.Tensor", "add_.Tensor",
 _SCALINGS = ("mul.Tensor", "div.Tensor")
 _INITIALISERS = ("__init__", "reset_parameters", "_init_weights", "init_weights")
 
-_hollow: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_uninitialised: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # whose writes were skipped
 _making_data = False
 
 
@@ -40,25 +40,25 @@ def install() -> contextlib.ExitStack:
 
 
 def build_with_shared_values(build: Callable[[], torch.nn.Module]) -> torch.nn.Module:
-    """For a real card: a model whose large weights are views of one random tensor, the size of the largest.
+    """Build a model for a real card, whose large weights are views of one random tensor the size of the largest.
 
     Each gets memory of its own as it moves to the card.
     """
     with install(), building():
         model = build()
-    weights = [each for each in model.parameters() if _is_large(each) and each.device.type == "cpu"]
-    for dtype in {each.dtype for each in weights}:
-        alike = [each for each in weights if each.dtype == dtype]
-        repeats = math.ceil(max(each.numel() for each in alike) / _RANDOM_ELEMENTS)
+    weights = [parameter for parameter in model.parameters() if _is_large(parameter) and parameter.device.type == "cpu"]
+    for dtype in {parameter.dtype for parameter in weights}:
+        alike = [parameter for parameter in weights if parameter.dtype == dtype]
+        repeats = math.ceil(max(parameter.numel() for parameter in alike) / _RANDOM_ELEMENTS)
         values = torch.randn(_RANDOM_ELEMENTS).mul_(_WEIGHT_DEVIATION).to(dtype).repeat(repeats)
-        for each in alike:
-            each.data = values[: each.numel()].view(each.shape)
+        for parameter in alike:
+            parameter.data = values[: parameter.numel()].view(parameter.shape)
     return model
 
 
 @contextlib.contextmanager
 def building() -> Iterator[None]:
-    """While a model is built: also whatever would touch those weights afterwards."""
+    """While a model is built, also skip the operations that would touch its uninitialised weights."""
     interception = Interception(map(aten, _FOLLOW_UPS + _SCALINGS), _wrap, "CPU")
     try:
         yield
@@ -68,7 +68,7 @@ def building() -> Iterator[None]:
 
 @contextlib.contextmanager
 def making_data() -> Iterator[None]:
-    """While a batch is built: its random values would never be read either."""
+    """While a batch is built, skip its large random fills too, since their values would never be read."""
     global _making_data
     _making_data = True
     try:
@@ -78,8 +78,9 @@ def making_data() -> Iterator[None]:
 
 
 def weight(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """In place of one from a checkpoint. A large one is untouched pages, which a fork need not count."""
-    if (elements := math.prod(shape)) < _MIN_ELEMENTS:
+    """A stand-in for a checkpoint's tensor. A large one is untouched pages, which a fork need not count."""
+    elements = math.prod(shape)
+    if elements < _MIN_ELEMENTS:
         small = torch.empty(tuple(shape), dtype=dtype, device="cpu")
         make_up(small)
         return small
@@ -87,13 +88,13 @@ def weight(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     pages = mmap.mmap(-1, elements * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     tensor = torch.empty(0, dtype=dtype, device="cpu")
     tensor.set_(torch.frombuffer(pages, dtype=torch.uint8).untyped_storage(), 0, tuple(shape))  # type: ignore[call-overload]
-    _hollow.add(tensor.untyped_storage())
+    _uninitialised.add(tensor.untyped_storage())
     return tensor
 
 
 @functools.cache
 def _skip_conversions() -> None:
-    """For the life of the process, since a script may call `half()` at any time."""
+    """Skip copies of uninitialised weights for the life of the process, as a script may call `half()` at any time."""
     Interception([aten("copy_")], _wrap, "CPU")
 
 
@@ -102,6 +103,7 @@ def _is_large(tensor: Any) -> bool:
 
 
 def _is_weight(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is trainable, is being made by a module's initialiser, or is made under `making_data`."""
     if tensor.requires_grad or _making_data:
         return True
     frame: Any = sys._getframe()
@@ -113,19 +115,20 @@ def _is_weight(tensor: torch.Tensor) -> bool:
 
 
 def _wrap(operation: OpOverload, native: Kernel) -> Kernel:
+    """Wrap a kernel so that it skips its work on large weights, and marks its result as uninitialised."""
     name = operation.overloadpacket.__name__
 
     def kernel(tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
         source = args[0] if name == "copy_" else tensor
         if not _is_large(tensor) or not _is_large(source):
             return native(tensor, *args, **kwargs)
-        if not (source.untyped_storage() in _hollow or (name in _RANDOM_FILLS and _is_weight(tensor))):
+        if not (source.untyped_storage() in _uninitialised or (name in _RANDOM_FILLS and _is_weight(tensor))):
             return native(tensor, *args, **kwargs)
         if not name.endswith("_"):
             if isinstance(args[0], torch.Tensor):
                 return native(tensor, *args, **kwargs)
             tensor = torch.empty_like(tensor)
-        _hollow.add(tensor.untyped_storage())
+        _uninitialised.add(tensor.untyped_storage())
         return tensor
 
     return kernel

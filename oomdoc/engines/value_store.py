@@ -19,29 +19,34 @@ from oomdoc.system import frames
 CPU = torch.device("cpu")
 # What a CPU kernel raises if there is none, or if made-up values make no sense to it.
 CANNOT_COMPUTE = (RuntimeError, IndexError, TypeError)
-_MAX_GUESSES = 100  # that are remembered. The report names the first and counts the rest
+_MAX_GUESSES = 100  # lines that are remembered. An arbitrary bound: the report names the first and counts the rest
 
 
 class ValueStore(abc.ABC):
-    """What a simulated card's tensors hold. Each engine has one for the life of its process."""
+    """What a simulated card's tensors hold.
+
+    Each simulating engine has one for the life of its process: `STORE`, in its contents.py. Its values.py calls it for
+    each operation. One that is worth computing goes through `run_on_host` and then `keep`, while the outputs of the
+    others are forgotten. The engine's meter reports the lines that `note_guess` has collected.
+    """
 
     # Where the values are kept
 
     @abc.abstractmethod
     def state_of(self, tensor: torch.Tensor) -> State:
-        """A tensor on the host, or an empty one, is exact."""
+        """What is known of a tensor's values. One on the host, or an empty one, is exact."""
 
     @abc.abstractmethod
     def readable(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Its values on the host, made up now if it has none."""
+        """A tensor's values on the host, made up now if it has none."""
 
     @abc.abstractmethod
     def writable(self, tensor: torch.Tensor, is_exact: bool) -> torch.Tensor:
-        """A tensor on the host, into which the caller then writes its values."""
+        """A tensor on the host, into which the caller then writes this tensor's values."""
 
     @abc.abstractmethod
     def forget(self, tensor: torch.Tensor) -> None:
-        """It has been overwritten with values that nobody computed."""
+        """Drop a tensor's values, since it has been overwritten with ones that nobody computed."""
 
     @abc.abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, beside: torch.Tensor) -> torch.Tensor:
@@ -58,6 +63,7 @@ class ValueStore(abc.ABC):
         return self.state_of(tensor) not in (None, Values.GUESSED)
 
     def uploaded(self, values: torch.Tensor, beside: torch.Tensor, is_exact: bool) -> torch.Tensor:
+        """A new tensor with these values, on the same card as `beside`."""
         tensor = self.empty(values.shape, values.dtype, beside)
         self.writable(tensor, is_exact).copy_(values)
         return tensor
@@ -73,7 +79,10 @@ class ValueStore(abc.ABC):
     def run_on_host(
         self, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any], overwritten: Collection[int] = ()
     ) -> Any:
-        """`overwritten` are the ids of tensors that it only writes, which need no values first."""
+        """Run a kernel on the host, with the values of its arguments.
+
+        `overwritten` are the ids of tensors that it only writes, which need no values first.
+        """
 
         def on_host(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
@@ -114,18 +123,19 @@ class ValueStore(abc.ABC):
         return self.readable(tensor).item()
 
     def can_compare(self, tensors: Collection[torch.Tensor]) -> bool:
-        """If not, `torch.equal` goes by their shapes, so that consistency checks pass."""
+        """Whether all have values to compare. If not, `torch.equal` goes by shapes, so that consistency checks pass."""
         return all(self.state_of(tensor) and policy.storage_elements(tensor) <= MAX_INTEGERS for tensor in tensors)
 
     def guess_all_or_any(self, name: str, mask_state: State, result: torch.Tensor) -> None:
-        """Over a mask that is too large to compute, checks pass: all is finite, and nothing is NaN."""
+        """Answer for a mask that is too large to compute, so that checks pass: all is finite, and nothing is NaN."""
         if result.numel() <= MAX_INTEGERS:
             answer = bool(mask_state.value) if isinstance(mask_state, Constant) else name == "all"
             self.writable(result, is_exact=isinstance(mask_state, Constant)).fill_(answer)
 
     def guess_ranking(self, operation: OpOverload, args: Any, kwargs: dict[str, Any], indices: torch.Tensor) -> None:
-        """For `topk`, `sort` and the like of unknown scores: even picks, so that every expert gets its share."""
-        scores, parameters = args[0], schema_of(operation).arguments
+        """Fill the indices of `topk`, `sort` and the like of unknown scores evenly, so every expert gets its share."""
+        scores = args[0]
+        parameters = schema_of(operation).arguments
         given = {parameter.name: parameter.default_value for parameter in parameters}
         given |= dict(zip(given, args, strict=False)) | kwargs
         dimension = given.get("dim", -1)
@@ -136,13 +146,15 @@ class ValueStore(abc.ABC):
 
     def shape_from_values(self, operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """Compute an operation whose result has a shape that only the values can tell, such as `unique`."""
-        tensor, name = args[0], operation.overloadpacket.__name__
+        tensor = args[0]
+        name = operation.overloadpacket.__name__
         is_exact = all(map(self.is_certain, tensors_in(args)))
         if not is_exact:
             self.note_guess(name.strip("_2"))
         state = self.state_of(tensor)
         if name == "nonzero" and tensor.numel() > MAX_INTEGERS and not isinstance(state, Values):
-            count = 0 if state and not state.value else tensor.numel()
+            is_all_zeros = state and not state.value
+            count = 0 if is_all_zeros else tensor.numel()
             return self.empty((tensor.dim(), count), torch.int64, tensor).t()
         computed = self.run_on_host(operation, args, kwargs)
         if isinstance(computed, torch.Tensor):

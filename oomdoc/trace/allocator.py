@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from oomdoc.system.units import MIB
 from oomdoc.trace.ledger import BLOCK_ROUNDING_BYTES, rounded
 
-_SMALL_REQUEST_BYTES = MIB
-_SMALL_SEGMENT_BYTES = 2 * MIB
-_SHARED_SEGMENT_BYTES = 20 * MIB  # shared by the requests under _OWN_SEGMENT_BYTES
-_OWN_SEGMENT_BYTES = 10 * MIB
-_DRIVER_PAGE_BYTES = 2 * MIB
-_FIRST_ADDRESS = 1 << 40
+# These sizes are torch's own, each with the name that it has there.
+_SMALL_REQUEST_BYTES = MIB  # kSmallSize
+_SMALL_SEGMENT_BYTES = 2 * MIB  # kSmallBuffer
+_SHARED_SEGMENT_BYTES = 20 * MIB  # kLargeBuffer: shared by the requests under _OWN_SEGMENT_BYTES
+_OWN_SEGMENT_BYTES = 10 * MIB  # kMinLargeAlloc
+_DRIVER_PAGE_BYTES = 2 * MIB  # kRoundLarge
+
+_FIRST_ADDRESS = 1 << 40  # arbitrary, but not 0, which would read as no address
 
 OnEvent = Callable[[str, int, int], None]  # action, address, bytes
 
@@ -32,6 +34,7 @@ class Span:
     next: Span | None = None
 
     def onwards(self) -> Iterator[Span]:
+        """This span and those after it in its segment."""
         span: Span | None = self
         while span:
             yield span
@@ -40,6 +43,11 @@ class Span:
 
 @dataclass(eq=False)
 class Pool:
+    """The free spans for small requests, or for large ones. The allocator has one of each.
+
+    A span is filed by its size and by whether it is mapped, so it must be removed before either changes.
+    """
+
     is_small: bool
     cached: list[tuple[int, int, Span]] = field(default_factory=list)  # by bytes, then address
     unmapped: set[Span] = field(default_factory=set)
@@ -62,19 +70,35 @@ class Pool:
 
 
 class Allocator:
+    """Hands out addresses as torch's allocator would, and keeps the same counters.
+
+    The portable engine's `Memory` makes one for each trial's card, and `Replay` one for each size of card that it
+    tries. They set `is_expandable` before the first request, then call `allocate`, `free` and `empty_cache` in the
+    job's order, and read the counters at any time. `on_event` hears each event, under the name that torch's history
+    gives it.
+    """
+
     def __init__(self, capacity_bytes: int, total_bytes: int, on_event: OnEvent = lambda *_: None) -> None:
         """`capacity_bytes` is what the driver will hand out, of a card's `total_bytes`."""
-        self.capacity_bytes, self._total_bytes, self._on_event = capacity_bytes, total_bytes, on_event
+        self.capacity_bytes = capacity_bytes
+        self._total_bytes = total_bytes
+        self._on_event = on_event
         self.is_expandable = False
-        self.allocations = self.retries = self.growths = self.allocated_bytes = self.reserved_bytes = 0
-        self.peak_allocated_bytes = self.peak_reserved_bytes = 0
+        self.allocations = 0
+        self.retries = 0  # how often the cache was given back to meet a request
+        self.growths = 0  # how often memory was taken from the driver
+        self.allocated_bytes = 0
+        self.reserved_bytes = 0
+        self.peak_allocated_bytes = 0
+        self.peak_reserved_bytes = 0
         self.padding_bytes = 0  # allocated beyond what was asked for, where a remainder was too small to split off
-        self._small, self._large = Pool(is_small=True), Pool(is_small=False)
+        self._small = Pool(is_small=True)
+        self._large = Pool(is_small=False)
         self._segments: dict[int, Span] = {}  # the first span of each, by rising address
         self._next_address = _FIRST_ADDRESS
 
     def allocate(self, requested_bytes: int) -> Span | None:
-        """None if it does not fit, even after the cache is freed."""
+        """Take a span for a request. Returns None if it does not fit, even after the cache is freed."""
         size = rounded(requested_bytes)
         pool = self._small if size <= _SMALL_REQUEST_BYTES else self._large
         grow = self._expand if self.is_expandable else self._add_segment
@@ -82,7 +106,8 @@ class Allocator:
         if not span:
             self.retries += 1
             self.empty_cache()
-            if not (span := grow(pool, size)):
+            span = grow(pool, size)
+            if not span:
                 return None
         pool.remove(span)
         least_rest_bytes = BLOCK_ROUNDING_BYTES if pool.is_small or self.is_expandable else _SMALL_REQUEST_BYTES + 1
@@ -112,14 +137,16 @@ class Allocator:
                 elif not span.previous and not span.next:
                     self._drop_segment(span)
                     self._reserve("segment_free", span.address, -span.bytes)
-            for span in [each for each in pool.unmapped if not each.previous and not each.next]:
+            empty_segments = [gap for gap in pool.unmapped if not gap.previous and not gap.next]
+            for span in empty_segments:
                 self._drop_segment(span)
 
     def reset_peaks(self) -> None:
-        self.peak_allocated_bytes, self.peak_reserved_bytes = self.allocated_bytes, self.reserved_bytes
+        self.peak_allocated_bytes = self.allocated_bytes
+        self.peak_reserved_bytes = self.reserved_bytes
 
     def mapped_runs(self) -> Iterator[list[Span]]:
-        """What a snapshot calls segments, by address."""
+        """The runs of neighbouring spans that are backed by memory, by address. A snapshot calls them segments."""
         for first in self._segments.values():
             run: list[Span] = []
             for span in first.onwards():
@@ -130,13 +157,15 @@ class Allocator:
                     run = []
 
     def _best_fit(self, pool: Pool, size: int) -> Span | None:
-        cached, index = pool.cached, bisect.bisect_left(pool.cached, (size, 0))
+        """The smallest cached span that is large enough."""
+        cached = pool.cached
+        index = bisect.bisect_left(cached, (size, 0))
         if index == len(cached):
             return None
         # A span that can grow is kept for last.
-        while (
-            self.is_expandable and index + 1 < len(cached) and _reach(cached[index + 1][2]) < _reach(cached[index][2])
-        ):
+        while self.is_expandable and index + 1 < len(cached):
+            if _expandable_bytes(cached[index + 1][2]) >= _expandable_bytes(cached[index][2]):
+                break
             index += 1
         return cached[index][2]
 
@@ -155,12 +184,14 @@ class Allocator:
             if _free_bytes_from(span) >= size:
                 break
         else:
-            span = self._take_addresses(pool, _round_up(self._total_bytes * 9 // 8, pool.page_bytes), is_mapped=False)
+            address_bytes = self._total_bytes * 9 // 8  # torch gives each segment an eighth more than the card has
+            span = self._take_addresses(pool, _round_up(address_bytes, pool.page_bytes), is_mapped=False)
         while not span.is_mapped or span.bytes < size:
             next_gap = span.next if span.is_mapped else span
             if not next_gap:
                 return None
-            map_bytes = min(next_gap.bytes, _round_up(size - span.bytes * span.is_mapped, pool.page_bytes))
+            missing_bytes = size - span.bytes if span.is_mapped else size
+            map_bytes = min(next_gap.bytes, _round_up(missing_bytes, pool.page_bytes))
             if self.reserved_bytes + map_bytes > self.capacity_bytes:
                 return None
             pool.remove(next_gap)
@@ -176,12 +207,14 @@ class Allocator:
         pool = span.pool
         base = max(start for start in self._segments if start <= span.address)
         start = base + _round_up(span.address - base, pool.page_bytes)
-        end = span.address + span.bytes - (span.address + span.bytes - base) % pool.page_bytes
+        span_end = span.address + span.bytes
+        end = span_end - (span_end - base) % pool.page_bytes
         if start >= end:
             return
         pool.remove(span)
         if start > span.address:
-            head, span = span, _split(span, start - span.address)
+            head = span
+            span = _split(head, start - head.address)
             pool.add(head)
         if end - start < span.bytes:
             pool.add(_split(span, end - start))
@@ -191,12 +224,16 @@ class Allocator:
 
     def _reserve(self, action: str, address: int, change_bytes: int) -> None:
         self.reserved_bytes += change_bytes
-        self.growths += change_bytes > 0
+        if change_bytes > 0:
+            self.growths += 1
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
         self._on_event(action, address, abs(change_bytes))
 
     def _take_addresses(self, pool: Pool, size: int, is_mapped: bool) -> Span:
-        """Addresses only rise, so of two equal spans the one in the older segment is taken, as in PyTorch."""
+        """Start a new segment, as one free span.
+
+        Addresses only rise, so of two equal spans the one in the older segment is taken, as in PyTorch.
+        """
         span = self._segments[self._next_address] = Span(self._next_address, size, pool, is_mapped)
         self._next_address += size + _DRIVER_PAGE_BYTES
         pool.add(span)
@@ -211,7 +248,8 @@ def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def _reach(span: Span) -> int:
+def _expandable_bytes(span: Span) -> int:
+    """How large a span could grow, by mapping the addresses just after it."""
     return span.bytes + (span.next.bytes if span.next and not span.next.is_mapped else 0)
 
 
@@ -226,10 +264,11 @@ def _free_bytes_from(first: Span) -> int:
 
 def _split(span: Span, size: int) -> Span:
     """Cut a span down to `size`, and return the rest."""
-    rest = Span(span.address + size, span.bytes - size, span.pool, span.is_mapped, 0, span, span.next)
+    rest = Span(span.address + size, span.bytes - size, span.pool, span.is_mapped, previous=span, next=span.next)
     if span.next:
         span.next.previous = rest
-    span.bytes, span.next = size, rest
+    span.bytes = size
+    span.next = rest
     return rest
 
 
@@ -238,8 +277,13 @@ def _put_back(span: Span) -> Span:
     for neighbour in (span.previous, span.next):
         if neighbour and not neighbour.requested_bytes and neighbour.is_mapped == span.is_mapped:
             span.pool.remove(neighbour)
-            span, absorbed = (neighbour, span) if neighbour is span.previous else (span, neighbour)
-            span.bytes, span.next = span.bytes + absorbed.bytes, absorbed.next
+            if neighbour is span.previous:
+                absorbed = span
+                span = neighbour
+            else:
+                absorbed = neighbour
+            span.bytes += absorbed.bytes
+            span.next = absorbed.next
             if span.next:
                 span.next.previous = span
     span.pool.add(span)

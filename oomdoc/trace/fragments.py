@@ -8,11 +8,12 @@ from oomdoc.system.frames import Frame, Place, telling_frame
 from oomdoc.system.units import MIB
 from oomdoc.trace.ledger import Block, Ledger, Span, gaps
 
-# Every job has some holes. Below this share of the card, closing them would put off the failure by little.
+# A judgement. Every job has some holes, and below this share of the card, closing them would gain little.
 FRAGMENTED_SHARE = 0.1
 SEGMENT_ROUNDING_BYTES = 20 * MIB  # the most that the allocator adds to a request: kLargeBuffer, in torch
+# Judgements of what is worth a reader's time: how many lines are named, and the least share of the holes for each.
 _NAMED_PINS = 2
-_NAMED_SHARE = 0.1  # of the holes. A line that pins less is not worth a reader's time
+_NAMED_SHARE = 0.1
 
 
 class Pin(NamedTuple):
@@ -25,7 +26,7 @@ class Pin(NamedTuple):
 
 @dataclass(frozen=True)
 class Fragments:
-    """Its places have the paths that the history gave."""
+    """The unused memory that lay in pieces when a request failed. Its places have the paths that the history gave."""
 
     requested_bytes: int
     unused_bytes: int
@@ -37,22 +38,28 @@ class Fragments:
 
 
 def fragments_at(ledger: Ledger, moment: int, requested_bytes: int, free_bytes: int) -> Fragments | None:
-    """`moment` is the failed request's event. `free_bytes` is what the card, or a cap on it, could still give."""
+    """The pieces that made a request fail, or None if fragmentation was not the cause.
+
+    `moment` is the failed request's event. `free_bytes` is what the card, or a cap on it, could still give.
+    """
     if free_bytes >= requested_bytes + SEGMENT_ROUNDING_BYTES:
         return None
     pinned = [(span, blocks) for span, blocks in ledger.layout_at(moment) if blocks]
-    holes = [gap for span, blocks in pinned for gap in gaps(span, blocks) if gap > 0]
+    holes: list[int] = []
+    for span, blocks in pinned:
+        holes += [gap for gap in gaps(span, blocks) if gap > 0]
     unused_bytes = sum(holes)
     is_notable = unused_bytes >= FRAGMENTED_SHARE * (ledger.reserved_at(moment) + free_bytes)
     if not holes or not is_notable or unused_bytes + free_bytes < requested_bytes:
         return None
+    request_frame = telling_frame(ledger.stack_at(moment)) if 0 <= moment < ledger.end else None
     return Fragments(
         requested_bytes=requested_bytes,
         unused_bytes=unused_bytes,
         pieces=len(holes),
         largest_piece_bytes=max(holes),
         is_expandable=any(segment.get("is_expandable") for segment in ledger.segments),
-        place=_place_of(telling_frame(ledger.stack_at(moment)) if 0 <= moment < ledger.end else None),
+        place=_place_of(request_frame),
         pins=_pins(pinned, ledger),
     )
 
@@ -63,7 +70,9 @@ def _pins(pinned: list[tuple[Span, list[Block]]], ledger: Ledger) -> tuple[Pin, 
     tensor_bytes: Counter[Place] = Counter()
     for span, blocks in pinned:
         share_bytes = sum(gaps(span, blocks)) // len(blocks)
-        for block in blocks if share_bytes > 0 else ():
+        if share_bytes <= 0:
+            continue
+        for block in blocks:
             place = _place_of(telling_frame(ledger.allocation_frames(block)))
             hole_bytes[place] += share_bytes
             tensor_bytes[place] += block.bytes

@@ -13,17 +13,20 @@ from oomdoc.system.units import MIB
 
 Span = tuple[int, int]  # start and end address
 
-BLOCK_ROUNDING_BYTES = 512
-_SMALL_BLOCK_BYTES = MIB
+BLOCK_ROUNDING_BYTES = 512  # kMinBlockSize, in torch
+_SMALL_BLOCK_BYTES = MIB  # kSmallSize, in torch
 _SEGMENT_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 
 
 def rounded(requested_bytes: int) -> int:
+    """A request's size as the allocator rounds it up."""
     return -(-requested_bytes // BLOCK_ROUNDING_BYTES) * BLOCK_ROUNDING_BYTES
 
 
 @dataclass(slots=True, eq=False)
 class Block:
+    """One allocation, from the event that made it to the event that freed it."""
+
     address: int
     bytes: int
     requested_bytes: int
@@ -33,32 +36,35 @@ class Block:
 
 
 class Ledger:
-    """A snapshot holds the final segments and the latest events. Undoing the events gives every earlier state.
+    """Answers what was allocated and reserved on one device, at any moment of a snapshot's trace.
+
+    A snapshot holds the final segments and the latest events. Undoing the events gives every earlier state.
+    `Meter.ledger` makes one from a running job's snapshot, and `explain` from a saved one. It is complete once it is
+    made, and is only read afterwards.
 
     A *moment* is the index of an event, and means the state just after it; -1 is the start of the trace.
     """
 
     def __init__(self, segments: Sequence[Mapping[str, Any]], events: Sequence[Mapping[str, Any]]) -> None:
-        self.segments, self.events = segments, events
+        self.segments = segments
+        self.events = events
         self.end = len(events)
         self.blocks: list[Block] = []
         self.allocations: list[Block] = []  # the blocks born in the trace, in order
-        self._read_blocks()
-        changes = [0] * (self.end + 2)
-        for block in self.blocks:
-            changes[block.born + 1] += block.bytes
-            changes[block.died + 1] -= block.bytes
-        self._allocated_bytes = list(itertools.accumulate(changes[:-1]))
-        changes = [_SEGMENT_SIGNS.get(event["action"], 0) * event.get("size", 0) for event in events]
-        start = sum(segment["total_size"] for segment in segments) - sum(changes)
-        self._reserved_bytes = list(itertools.accumulate(changes, initial=start))
+        live = self._read_events()
+        self._read_final_blocks(live)
+        self.blocks += self.allocations
+        self._allocated_bytes = self._allocated_by_moment()
+        self._reserved_bytes = self._reserved_by_moment()
 
-    def _read_blocks(self) -> None:
+    def _read_events(self) -> dict[int, Block]:
+        """Record the blocks that the events make and free. Returns those that are left alive, by address."""
         live: dict[int, Block] = {}
         for index, event in enumerate(self.events):
             action = event["action"]
             if action == "alloc":
-                size, frames = event["size"], event.get("frames") or ()
+                size = event["size"]
+                frames = event.get("frames") or ()
                 block = Block(event["addr"], rounded(size), size, frames, born=index, died=self.end)
                 if unfreed := live.get(block.address):  # recording was paused over its free
                     unfreed.died = index
@@ -68,8 +74,13 @@ class Ledger:
                 if freed := live.pop(event["addr"], None):
                     freed.died = index
                 else:
-                    size, frames = event["size"], event.get("frames") or ()
-                    self.blocks.append(Block(event["addr"], rounded(size), size, frames, -1, index))
+                    size = event["size"]
+                    frames = event.get("frames") or ()
+                    self.blocks.append(Block(event["addr"], rounded(size), size, frames, born=-1, died=index))
+        return live
+
+    def _read_final_blocks(self, live: dict[int, Block]) -> None:
+        """Give the live blocks their true sizes, and add those that were alive for the whole trace."""
         for segment in self.segments:
             address = segment["address"]
             for final in segment["blocks"]:
@@ -77,10 +88,22 @@ class Ledger:
                     if address in live:
                         live[address].bytes = final["size"]
                     else:
-                        requested, frames = final.get("requested_size", final["size"]), final.get("frames") or ()
-                        self.blocks.append(Block(address, final["size"], requested, frames, -1, self.end))
+                        requested = final.get("requested_size", final["size"])
+                        frames = final.get("frames") or ()
+                        self.blocks.append(Block(address, final["size"], requested, frames, born=-1, died=self.end))
                 address += final["size"]
-        self.blocks += self.allocations
+
+    def _allocated_by_moment(self) -> list[int]:
+        changes = [0] * (self.end + 2)
+        for block in self.blocks:
+            changes[block.born + 1] += block.bytes
+            changes[block.died + 1] -= block.bytes
+        return list(itertools.accumulate(changes[:-1]))
+
+    def _reserved_by_moment(self) -> list[int]:
+        changes = [_SEGMENT_SIGNS.get(event["action"], 0) * event.get("size", 0) for event in self.events]
+        final_bytes = sum(segment["total_size"] for segment in self.segments)
+        return list(itertools.accumulate(changes, initial=final_bytes - sum(changes)))
 
     def allocation_frames(self, block: Block) -> Sequence[Frame]:
         """Where a block was made. One that is older than the trace and freed in it may carry the stack of its free."""
@@ -102,6 +125,7 @@ class Ledger:
         return max(reversed(range(first, max(stop, first + 1))), key=self.allocated_at)
 
     def failures(self) -> list[int]:
+        """The moments at which a request ran out of memory."""
         return [index for index, event in enumerate(self.events) if event["action"] == "oom"]
 
     def stack_at(self, moment: int) -> Sequence[Frame]:
@@ -115,7 +139,8 @@ class Ledger:
         spans = sorted((segment["address"], segment["address"] + segment["total_size"]) for segment in self.segments)
         for event in reversed(self.events[moment + 1 :]):
             if sign := _SEGMENT_SIGNS.get(event["action"]):
-                start, end = event["addr"], event["addr"] + event["size"]
+                start = event["addr"]
+                end = start + event["size"]
                 if event["action"] == "segment_unmap":  # it rejoins its neighbours
                     start = next((low for low, high in spans if high == start), start)
                     end = next((high for low, high in spans if low == end), end)
@@ -140,14 +165,15 @@ class Ledger:
             return sizes
         for span, blocks in self.layout_at(moment):
             for block, gap in zip(blocks, gaps(span, blocks)[1:], strict=True):
-                if block.bytes > _SMALL_BLOCK_BYTES >= gap > 0:
+                if block.bytes > _SMALL_BLOCK_BYTES and 0 < gap <= _SMALL_BLOCK_BYTES:
                     sizes[block] += gap
         return sizes
 
 
 def gaps(span: Span, blocks: Iterable[Block]) -> list[int]:
     """The free bytes before, between and after the blocks of a span."""
-    sizes, cursor = [], span[0]
+    sizes = []
+    cursor = span[0]
     for block in blocks:
         sizes.append(block.address - cursor)
         cursor = block.address + block.bytes
@@ -155,6 +181,7 @@ def gaps(span: Span, blocks: Iterable[Block]) -> list[int]:
 
 
 def _cut(spans: list[Span], start: int, end: int) -> None:
+    """Remove a range of addresses from sorted spans, in place."""
     first = bisect.bisect_right(spans, start, key=lambda span: span[1])
     last = bisect.bisect_left(spans, end, key=lambda span: span[0])
     if first < last:

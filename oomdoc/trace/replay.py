@@ -8,17 +8,22 @@ from oomdoc.system.units import MIB
 from oomdoc.trace.allocator import Allocator, Span
 from oomdoc.trace.ledger import Block, Ledger, rounded
 
+# What a step does. _TRY allocates a workspace and frees it at once, and goes on if it does not fit.
 _TAKE, _GIVE_BACK, _TRY, _EMPTY_CACHE = range(4)
-_SMALL_BYTES, _SMALL_SEGMENT_BYTES = MIB, 2 * MIB
+_SMALL_BYTES = MIB  # kSmallSize, in torch
+_SMALL_SEGMENT_BYTES = 2 * MIB  # kSmallBuffer, in torch
 _RELEASES = ("segment_free", "segment_unmap")
-_PRECISION = 0.005
+_PRECISION_SHARE = 0.005  # of the need, where its bisection stops. A judgement: each halving costs a whole replay
 
 Step = tuple[int, int, int]  # what is done, to which block, of how many bytes
 
 
 @dataclass(frozen=True)
 class Replay:
-    """Small blocks are most of the requests and little of the memory. They have their own pool, taken as a whole."""
+    """A job's large requests, in order, ready to be tried on a card of any size.
+
+    Small blocks are most of the requests and little of the memory. They have their own pool, taken as a whole.
+    """
 
     steps: tuple[Step, ...]
     small_pool_bytes: int
@@ -28,7 +33,10 @@ class Replay:
     def of(
         ledger: Ledger, usable_bytes: int, optional: Collection[Block] = (), failed_at: int | None = None
     ) -> "Replay":
-        """`optional` are workspaces that the job can do without. `failed_at` is a request that ends the replay."""
+        """Take the requests from a ledger, which was recorded on a card with `usable_bytes`.
+
+        `optional` are workspaces that the job can do without. `failed_at` is a request that ends the replay.
+        """
         end = ledger.end if failed_at is None else failed_at
         timed = [(moment, (_EMPTY_CACHE, 0, 0)) for moment in _emptyings(ledger, usable_bytes) if moment < end]
         small_changes = [0] * (ledger.end + 2)
@@ -70,7 +78,8 @@ class Replay:
         refused_sizes: set[int] = set()  # torch remembers the algorithm that it fell back on
         for action, number, size in self.steps:
             if action == _TAKE:
-                if not (span := allocator.allocate(size)):
+                span = allocator.allocate(size)
+                if not span:
                     return None
                 live[number] = span
             elif action == _GIVE_BACK:
@@ -89,10 +98,12 @@ class Replay:
 
     def least_bytes(self, enough_bytes: int) -> int:
         """The least that the allocator can do with, given an amount that was enough."""
-        low, high = self.tensor_bytes, enough_bytes
-        while high - low > max(_PRECISION * high, _SMALL_SEGMENT_BYTES):
+        low = self.tensor_bytes
+        high = enough_bytes
+        while high - low > max(_PRECISION_SHARE * high, _SMALL_SEGMENT_BYTES):
             middle = (low + high) // 2
-            if (reserved_bytes := self.reserved_within(middle)) is None:
+            reserved_bytes = self.reserved_within(middle)
+            if reserved_bytes is None:
                 low = middle
             else:
                 high = reserved_bytes
@@ -100,13 +111,19 @@ class Replay:
 
 
 def _emptyings(ledger: Ledger, usable_bytes: int) -> list[int]:
-    """When the program emptied the cache. The allocator does so too when the card is full, but not on another card."""
-    moments, first = [], None
+    """The moments at which the program itself emptied the cache.
+
+    The allocator does so too when the card is full. Those are left out, since they need not happen on another card.
+    """
+    moments = []
+    first_release = None  # of the current run of them
     for moment, event in enumerate(ledger.events):
         if event["action"] in _RELEASES:
-            first = moment if first is None else first
-        elif first is not None:
-            if event["action"] != "oom" and ledger.reserved_at(first - 1) + event.get("size", 0) <= usable_bytes:
-                moments.append(first)
-            first = None
+            if first_release is None:
+                first_release = moment
+        elif first_release is not None:
+            wanted_bytes = ledger.reserved_at(first_release - 1) + event.get("size", 0)
+            if event["action"] != "oom" and wanted_bytes <= usable_bytes:
+                moments.append(first_release)
+            first_release = None
     return moments

@@ -11,7 +11,7 @@ from oomdoc.trace.ledger import Block, Ledger
 def fullest_moments(ledger: Ledger, first: int, last: int, count: int) -> set[int]:
     """The fullest moment in each of about `count` stretches, so that no spike is lost."""
     stride = max(1, -(-(last - first + 1) // count))
-    return {ledger.peak(at, min(at + stride - 1, last)) for at in range(first, last + 1, stride)}
+    return {ledger.peak(start, min(start + stride - 1, last)) for start in range(first, last + 1, stride)}
 
 
 def timeline_of(
@@ -23,11 +23,12 @@ def timeline_of(
     origin: int,
     peak_moment: int,
 ) -> Timeline:
-    """Positions count events from the moment `origin`."""
+    """The bytes in each category at these moments and at the peak. Positions count events from the moment `origin`."""
     points = sorted({peak_moment, *moments})
     changes: dict[str, list[int]] = {}
     for block in blocks:
-        if (category := category_of(block)) not in changes:
+        category = category_of(block)
+        if category not in changes:
             changes[category] = [0] * (len(points) + 1)
         changes[category][bisect.bisect_left(points, block.born)] += block.bytes
         changes[category][bisect.bisect_left(points, block.died)] -= block.bytes

@@ -8,22 +8,32 @@ from oomdoc.system.units import MIB
 from oomdoc.trace.replay import Replay
 
 # A share for workspaces and the cache's layout, and a flat amount for the kernels that a real context loads.
+# The virtual engine's covers 52 of 53 published device figures. The portable engine's reserved peak was at worst 15%
+# from the virtual one's: see docs/portable-engine.md.
 _MARGINS = {"cuda": (0.0, 0), "virtual": (0.11, 64 * MIB), "portable": (0.2, 0)}
+
 # Shares of what the allocator can get. A real card may give it less, or place its blocks otherwise.
-_SMALLER_CARD, _LARGER_CARD = 0.94, 1.1
+# All four were chosen on 131 published runs near a card's limit: see "The close call" in docs/accuracy.md.
+_SMALLER_CARD_SHARE = 0.94
+_LARGER_CARD_SHARE = 1.1
 _CROWDED_SHARE = 0.7  # with more tensors than this, emptying the cache may not leave a piece that is large enough
 _FULL_SHARE = 0.95  # with more than this, no layout helps
 
 
 def with_bounds(peak: Peak, engine: str, available_bytes: int | None) -> Peak:
-    """`available_bytes` is what the process could get, if it fitted: near that, the allocator frees its cache."""
+    """The peak, with the least and the most that a real card would show.
+
+    `available_bytes` is what the process could get, if it fitted: near that, the allocator frees its cache.
+    """
     context_bytes = peak.device_bytes - peak.reserved_bytes
     share, flat_bytes = _MARGINS[engine]
     most_bytes = round(peak.device_bytes * (1 + share)) + flat_bytes
+    most_bytes = min(most_bytes, available_bytes or most_bytes)
+    tensor_bytes = min(peak.tensor_bytes or peak.allocated_bytes, peak.allocated_bytes)
     return dataclasses.replace(
         peak,
-        device_bytes_at_least=min(peak.tensor_bytes or peak.allocated_bytes, peak.allocated_bytes) + context_bytes,
-        device_bytes_at_most=max(peak.device_bytes, min(most_bytes, available_bytes or most_bytes)),
+        device_bytes_at_least=tensor_bytes + context_bytes,
+        device_bytes_at_most=max(peak.device_bytes, most_bytes),
     )
 
 
@@ -37,10 +47,10 @@ def is_narrow_fit(
     """
     if was_full and allocated_bytes > _CROWDED_SHARE * usable_bytes:
         return True
-    less_bytes = int(_SMALLER_CARD * usable_bytes)
+    less_bytes = int(_SMALLER_CARD_SHARE * usable_bytes)
     return (was_full or reserved_bytes > less_bytes) and not fits_within(less_bytes)
 
 
 def is_narrow_failure(replay: Replay, usable_bytes: int) -> bool:
     """Whether a real card might have met the request that ends `replay`: there was room, and nearly in one piece."""
-    return replay.tensor_bytes <= _FULL_SHARE * usable_bytes and replay.fits(int(_LARGER_CARD * usable_bytes))
+    return replay.tensor_bytes <= _FULL_SHARE * usable_bytes and replay.fits(int(_LARGER_CARD_SHARE * usable_bytes))

@@ -1,1 +1,1 @@
-"""A real card."""
+"""The engine for a real card, and what NVML and CUDA report of that card."""

@@ -23,11 +23,11 @@ class CudaEngine(Engine):
         return None if _has_real_gpu() else "torch sees no GPU here."
 
     def can_fork_trials(self) -> bool:
-        """Not on WSL2, where NVML does not survive a fork (vllm-project/vllm, pull request 32749)."""
+        """Trials cannot fork on WSL2, where NVML does not survive it (vllm-project/vllm, pull request 32749)."""
         return super().can_fork_trials() and not nvml.is_wsl()
 
     def prepare_machine(self) -> None:
-        """After a reboot, CUDA has a setuid program load its kernel module. No guarded process can run that."""
+        """Load CUDA's kernel module. After a reboot a setuid program does so, which no guarded process can run."""
         if os.path.exists("/proc/driver/nvidia") and not os.path.exists("/dev/nvidia-uvm"):
             with contextlib.suppress(OSError):
                 subprocess.run(["nvidia-modprobe", "--unified-memory", "-c", "0"], capture_output=True, check=False)
@@ -51,7 +51,10 @@ def _has_real_gpu() -> bool:
 
 
 def _has_driver_started() -> bool:
-    """A library may start it behind torch's back. Until then the driver refuses even to count its devices."""
+    """Whether the driver has started, which a library may do behind torch's back.
+
+    Until then it refuses even to count its devices.
+    """
     with contextlib.suppress(OSError, AttributeError):
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
         return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0

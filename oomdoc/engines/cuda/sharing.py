@@ -6,15 +6,20 @@ from dataclasses import dataclass
 from oomdoc.record.schema import Process
 from oomdoc.system.units import GIB, MIB
 
+# These are judgements: docs/real-gpus.md states the rules that they make.
 _NOISE_SHARE = 0.02  # of the card: the driver's book-keeping, and readings that are a moment apart
 _LEAST_JOB_BYTES = 384 * MIB  # a remote desktop's daemon holds about 150 MiB; a job's context and tensors, more
-_DESKTOP_SHARE, _STRANGERS_SHARE = 0.25, 0.1
-_HOST_SHARE, _LEAST_HOST_BYTES = 0.05, GIB  # of unified memory, left for the system
+# Of the card: what others may hold before it counts as shared. Those that NVML does not list may be jobs.
+_DESKTOP_SHARE = 0.25
+_UNLISTED_SHARE = 0.1
+# Of unified memory, the larger of these is left for the system.
+_HOST_SHARE = 0.05
+_LEAST_HOST_BYTES = GIB
 
 
 @dataclass(frozen=True)
 class Books:
-    """One reading of a card."""
+    """One reading of how a card's memory is divided between this process, others and the driver."""
 
     total_bytes: int
     free_bytes: int  # as CUDA has it
@@ -25,7 +30,7 @@ class Books:
 
     @property
     def withheld_bytes(self) -> int:
-        """Free in nvidia-smi, yet not on offer from CUDA: about 1 GiB on Windows and WSL2."""
+        """What nvidia-smi shows as free, yet CUDA does not offer: about 1 GiB on Windows and WSL2."""
         if self.used_bytes is None:
             return 0
         return self._beyond_noise(self.total_bytes - self.free_bytes - max(self.used_bytes, self.own_bytes))
@@ -37,13 +42,15 @@ class Books:
 
     @property
     def is_shared(self) -> bool:
-        """Whether filling the card could make someone's work fail. A desktop gives way; a stranger may not."""
-        job_sizes = [each.bytes or self.others_bytes for each in self.others if each.pid in self.job_pids]
+        """Whether filling the card could make someone's work fail. A desktop gives way; an unlisted process may not."""
+        job_sizes = [process.bytes or self.others_bytes for process in self.others if process.pid in self.job_pids]
         if min(max(job_sizes, default=0), self.others_bytes) >= _LEAST_JOB_BYTES:
             return True
-        are_known = bool(self.others) and all(each.bytes is None for each in self.others)  # Windows gives no sizes
-        are_known = are_known or 2 * sum(each.bytes or 0 for each in self.others) >= self.others_bytes
-        return self.others_bytes > (_DESKTOP_SHARE if are_known else _STRANGERS_SHARE) * self.total_bytes
+        lack_sizes = bool(self.others) and all(process.bytes is None for process in self.others)  # as on Windows
+        listed_bytes = sum(process.bytes or 0 for process in self.others)
+        are_mostly_listed = lack_sizes or 2 * listed_bytes >= self.others_bytes
+        allowed_share = _DESKTOP_SHARE if are_mostly_listed else _UNLISTED_SHARE
+        return self.others_bytes > allowed_share * self.total_bytes
 
     def _beyond_noise(self, size_bytes: int) -> int:
         return size_bytes if size_bytes >= _NOISE_SHARE * self.total_bytes else 0
@@ -55,7 +62,10 @@ def spilled_bytes(peak_bytes: int, room_bytes: int) -> int:
 
 
 def unified_room_bytes(total_bytes: int, cuda_free_bytes: int, host_available_bytes: int) -> int:
-    """CUDA's free figure leaves out the page cache, which the system gives back on demand."""
+    """What a job may take of memory that the GPU shares with the system.
+
+    CUDA's free figure leaves out the page cache, which the system gives back on demand.
+    """
     available_bytes = min(total_bytes, max(cuda_free_bytes, host_available_bytes))
     kept_back_bytes = max(_LEAST_HOST_BYTES, round(_HOST_SHARE * total_bytes))
     return max(available_bytes - kept_back_bytes, available_bytes // 2)

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Trouble:
+    """A known error: the pattern of its text, and what to tell the user."""
+
     pattern: str
     cause: str
     cure: str
 
 
+_MAX_QUOTED_CHARACTERS = 200  # of an unknown error. A judgement: enough for its first sentence
 _OTHER_TORCH = "see https://pytorch.org/get-started/locally"
 _TROUBLES = (
     Trouble(
@@ -46,9 +49,11 @@ CPU_TORCH = f"torch cannot use the GPU: this torch is built for the CPU only. In
 
 def explained(error_text: str, cuda_version: str, capabilities: list[int]) -> str:
     """The cause and the cure, in two sentences."""
-    trouble = next((each for each in _TROUBLES if re.search(each.pattern, error_text)), None)
+    trouble = next((known for known in _TROUBLES if re.search(known.pattern, error_text)), None)
     if not trouble:
-        said = error_text.strip().partition("\n")[0].split(". ")[0].rstrip(".")[:200]
+        first_line = error_text.strip().partition("\n")[0]
+        first_sentence = first_line.split(". ")[0].rstrip(".")
+        said = first_sentence[:_MAX_QUOTED_CHARACTERS]
         return f"torch cannot use the GPU: CUDA says “{said}”. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
-    listed = ", ".join(f"{each / 10:.1f}" for each in capabilities)
+    listed = ", ".join(f"{capability / 10:.1f}" for capability in capabilities)
     return f"torch cannot use the GPU: {trouble.cause.format(cuda=cuda_version, capabilities=listed)}. {trouble.cure}"

@@ -52,7 +52,8 @@ def _clear_both_caches(clear_own_cache: Callable[[], None]) -> None:
 
 
 def _kernel(operation: OpOverload) -> Kernel:
-    name, keys = operation.overloadpacket.__name__, KeySet(_KEY)
+    name = operation.overloadpacket.__name__
+    keys = KeySet(_KEY)
     policy: Policy = _in_float32
     if _WITH_FLOAT32_RESULT.fullmatch(name):
         policy = _with_float32_result
@@ -74,8 +75,9 @@ def _is_eligible(value: Any) -> bool:
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
+    """Cast an argument, or each in a list. A weight's cast is cached, as torch's own autocast does."""
     if isinstance(value, list | tuple):
-        return [_cast(each, dtype) for each in value]
+        return [_cast(item, dtype) for item in value]
     if not _is_eligible(value) or value.dtype == dtype:
         return value
     is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf and base_of(value) is None
@@ -87,7 +89,7 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 
 
 def _call_in(dtype: torch.dtype, operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    cast = [_cast(each, dtype) for each in reversed(args)]  # the order in which torch's C++ does it
+    cast = [_cast(argument, dtype) for argument in reversed(args)]  # the order in which torch's C++ does it
     return operation(*reversed(cast), **kwargs)
 
 
@@ -100,12 +102,13 @@ def _in_float32(operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any
 
 
 def _in_widest(operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    is_wide = any(_is_eligible(each) and each.dtype == torch.float32 for each in tensors_in(args))
-    return (_in_float32 if is_wide else _in_low_precision)(operation, args, kwargs)
+    is_wide = any(_is_eligible(tensor) and tensor.dtype == torch.float32 for tensor in tensors_in(args))
+    policy = _in_float32 if is_wide else _in_low_precision
+    return policy(operation, args, kwargs)
 
 
 def _with_float32_result(operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    states_dtype = kwargs.get("dtype") or any(isinstance(each, torch.dtype) for each in args)
+    states_dtype = kwargs.get("dtype") or any(isinstance(argument, torch.dtype) for argument in args)
     if _is_eligible(args[0]) and not states_dtype:
         kwargs["dtype"] = torch.float32
     return operation(*args, **kwargs)

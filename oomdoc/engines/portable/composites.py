@@ -22,6 +22,10 @@ from oomdoc.compat.intercept import Kernel, aten
 from oomdoc.engines.portable import memory, recurrent
 
 _HALVES = (torch.float16, torch.bfloat16)
+# torch's own conditions for its attention kernels.
+_FLASH_MAX_WIDTH = 256  # of a head
+_ALIGNMENT_ELEMENTS = 8  # flash attention pads a head to this multiple, and the other kernel a mask's rows
+
 _libraries: list[torch.library.Library] = []
 
 
@@ -41,7 +45,10 @@ def _kernel(operation: OpOverload) -> Kernel:
 
 
 def decompose(operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    """CUDA's choice where it has one, and otherwise the kernel that all devices share."""
+    """Run a composite operation as CUDA would, or else by the kernel that all devices share.
+
+    Each function of `_choices` returns None where CUDA has no path of its own.
+    """
     choose = _choices().get(operation)
     result = choose(*args, **kwargs) if choose else None
     if result is None:
@@ -50,28 +57,30 @@ def decompose(operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _dropout(tensor: Tensor, probability: float, train: bool) -> Tensor | None:
-    """The fused kernel keeps a mask of one byte an element."""
+    """Use the fused kernel, which keeps a mask of one byte an element."""
     return torch.native_dropout(tensor, probability, True)[0] if train and 0 < probability < 1 else None
 
 
 def _linear(tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    """Where the bias cannot be fused, it is added in place."""
+    """Add the bias in place, where it cannot be fused."""
     is_fused = tensor.dim() == 2 or tensor.is_contiguous()
     return None if is_fused or bias is None else torch.matmul(tensor, weight.t()).add_(bias)
 
 
 def _softmax(kernel: Kernel, tensor: Tensor, dimension: int, dtype: torch.dtype | None = None) -> Tensor | None:
-    """From float16 to float32 takes no copy in between."""
+    """Go from float16 to float32 with no copy in between."""
     return kernel(tensor, dimension, True) if (tensor.dtype, dtype) == (torch.float16, torch.float32) else None
 
 
 def _ctc_loss(scores: Tensor, targets: Tensor, lengths: Tensor, target_lengths: Tensor, *settings: Any) -> Tensor:
-    """Only CUDA's path takes lengths from either device."""
-    lists = (each.cpu().reshape(-1).tolist() for each in (lengths, target_lengths))
+    """Pass the lengths as lists, since only CUDA's path takes them from either device."""
+    lists = (tensor.cpu().reshape(-1).tolist() for tensor in (lengths, target_lengths))
     return torch.ops.aten.ctc_loss.IntList(scores, targets, *lists, *settings)
 
 
 class _FusedRmsNorm(torch.autograd.Function):
+    """Allocates and saves what CUDA's fused kernel does: the input, the weight and a float32 for each row."""
+
     @staticmethod
     def forward(context: Any, tensor: Tensor, weight: Tensor | None, rank: int) -> Tensor:
         output = tensor.new_empty(tensor.shape)
@@ -102,27 +111,31 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     """Flash or memory-efficient attention where CUDA would take it. Neither keeps the quadratic scores."""
-    parts, capability = (query, key, value), memory.current().card.compute_capability
-    if not all(each.dim() == 4 and each.stride(-1) == 1 and each.dtype == query.dtype for each in parts):
+    parts = (query, key, value)
+    capability = memory.current().card.compute_capability
+    if not all(part.dim() == 4 and part.stride(-1) == 1 and part.dtype == query.dtype for part in parts):
         return None
     if not query.shape[0] == key.shape[0] == value.shape[0] or key.shape[1:3] != value.shape[1:3]:
         return None
-    width, is_half, same_heads = query.shape[-1], query.dtype in _HALVES, query.shape[1] == key.shape[1]
-    if key.shape[-1] != width or not all(each.numel() for each in parts):
+    width = query.shape[-1]
+    is_half = query.dtype in _HALVES
+    same_heads = query.shape[1] == key.shape[1]
+    if key.shape[-1] != width or not all(part.numel() for part in parts):
         return None
     if (
         torch.backends.cuda.flash_sdp_enabled()
         and capability >= 80
         and is_half
         and mask is None
-        and width == value.shape[-1] <= 256
+        and width == value.shape[-1] <= _FLASH_MAX_WIDTH
         and (same_heads or enable_gqa)
         and (not is_causal or query.shape[2] == key.shape[2])
     ):
-        padded = [torch.nn.functional.pad(each, (0, -width % 8)) if width % 8 else each for each in parts]
+        padding = -width % _ALIGNMENT_ELEMENTS
+        padded = [torch.nn.functional.pad(part, (0, padding)) if padding else part for part in parts]
         output = flash_attention(*padded, dropout, is_causal, scale=scale)[0]
-        return output[..., :width] if width % 8 else output
-    alignment = 8 if is_half and capability >= 70 else 4 if capability >= 80 else 1
+        return output[..., :width] if padding else output
+    alignment = _efficient_alignment(is_half, capability)
     if (
         torch.backends.cuda.mem_efficient_sdp_enabled()
         and capability >= (80 if query.dtype == torch.bfloat16 else 50)
@@ -132,16 +145,26 @@ def _attention(
         and (mask is None or mask.stride(-1) == 1)
     ):
         bias = None if mask is None else _attention_bias(mask, query, key)
-        trains = torch.is_grad_enabled() and any(each.requires_grad for each in parts)
+        trains = torch.is_grad_enabled() and any(part.requires_grad for part in parts)
         return efficient_attention(*parts, bias, trains, dropout, is_causal, scale=scale)[0]
     return None
 
 
+def _efficient_alignment(is_half: bool, capability: int) -> int:
+    """What a head's width must be a multiple of, for memory-efficient attention."""
+    if is_half and capability >= 70:
+        return 8
+    return 4 if capability >= 80 else 1
+
+
 def _attention_bias(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    """The mask as the memory-efficient kernel takes it: in floats, with aligned rows, for every head."""
     if mask.dtype == torch.bool:
         mask = mask.new_empty(mask.shape, dtype=query.dtype)
-    if any(stride % 8 for stride in mask.stride()[:-1]):
-        mask = torch.nn.functional.pad(mask, (0, 8 - mask.shape[-1] % 8))[..., : mask.shape[-1]]
+    if any(stride % _ALIGNMENT_ELEMENTS for stride in mask.stride()[:-1]):
+        length = mask.shape[-1]
+        padding = _ALIGNMENT_ELEMENTS - length % _ALIGNMENT_ELEMENTS
+        mask = torch.nn.functional.pad(mask, (0, padding))[..., :length]
     return mask.expand(*query.shape[:3], key.shape[2])
 
 

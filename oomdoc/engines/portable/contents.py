@@ -9,7 +9,7 @@ from oomdoc.engines.value_store import CPU, ValueStore
 
 
 class _HostCopies(ValueStore):
-    """It keeps nothing itself: the values belong to the card that is in at the moment."""
+    """Keeps values in host copies. It has no state itself: the copies belong to `memory.current()`."""
 
     @property
     def guesses(self) -> dict[tuple[str, int], str]:
@@ -36,7 +36,8 @@ class _HostCopies(ValueStore):
             make_up(made)
         if resident is None or not is_kept:
             return made
-        resident.values, resident.is_exact = made.untyped_storage(), False
+        resident.values = made.untyped_storage()
+        resident.is_exact = False
         return _view(resident.values, tensor)
 
     def writable(self, tensor: torch.Tensor, is_exact: bool) -> torch.Tensor:

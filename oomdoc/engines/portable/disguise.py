@@ -26,17 +26,27 @@ def _is_on_card(tensor: Any) -> bool:
 def _type_of(device: Any) -> str | None:
     if isinstance(device, torch.device):
         return device.type
-    return device.partition(":")[0] if isinstance(device, str) else "cuda" if type(device) is int else None
+    if isinstance(device, str):
+        return device.partition(":")[0]
+    return "cuda" if type(device) is int else None
 
 
 class Disguise(TorchFunctionMode):
+    """Turns requests for `cuda` into meta tensors, and has those tensors answer as if they were on `cuda:0`.
+
+    `runtime.prepare` makes one and enters it for the life of the process, and again inside each backward. torch then
+    passes it every call of its Python functions, before `Dispatcher` sees the operations that they run.
+    """
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if handler := _HANDLERS.get(function):
             return handler(*args, **kwargs)
         device = kwargs.get("device")
-        if device is None and (default := default_device()) and function in _constructors():
-            device = default
+        if device is None:
+            default = default_device()
+            if default and function in _constructors():
+                device = default
         if device is None and function is Tensor.new_tensor and _is_on_card(args[0]):
             device = CUDA
         if device is None:
@@ -50,8 +60,10 @@ def _constructors() -> set[Any]:
 
 
 def _on_device(kind: str | None, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a function that was given a device of this kind, with the modelled card in place of `cuda`."""
     if kind == "meta":
-        before, Dispatcher.wants_meta = Dispatcher.wants_meta, True
+        before = Dispatcher.wants_meta
+        Dispatcher.wants_meta = True
         try:
             return function(*args, **kwargs)
         finally:
@@ -67,7 +79,8 @@ def _on_device(kind: str | None, function: Any, args: Any, kwargs: dict[str, Any
 
 def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     target = kwargs.get("device", args[0] if args else None)
-    kind = "cuda" if _is_on_card(target) else _type_of(target.device if isinstance(target, Tensor) else target)
+    device = target.device if isinstance(target, Tensor) else target
+    kind = "cuda" if _is_on_card(target) else _type_of(device)
     if kind == "meta":
         return _on_device(kind, Tensor.to, (tensor, *args), kwargs)
     if kind == "cuda" and tensor.is_meta and not _is_on_card(tensor):
@@ -93,7 +106,7 @@ def _type(tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
 
 
 def _set_data(tensor: Tensor, data: Tensor) -> None:
-    """This is how a module moves, so that tied weights stay tied and an optimizer keeps its parameters."""
+    """Set `tensor.data`. Modules move this way, so tied weights stay tied and an optimizer keeps its parameters."""
     if tensor.is_meta == data.is_meta:
         tensor.data = data
     else:  # torch allows that between the CPU and CUDA, but not meta
@@ -101,8 +114,8 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
 
 
 def _with_host_indices(index: Any) -> Any:
-    """torch would make a list into a meta tensor, and lose its values."""
-    if isinstance(index, list) and index and all(isinstance(each, int) for each in index):
+    """Turn lists in an index into CPU tensors. torch would make them meta tensors, and lose their values."""
+    if isinstance(index, list) and index and all(isinstance(item, int) for item in index):
         return torch.tensor(index, device=CPU)
     return tuple(map(_with_host_indices, index)) if type(index) is tuple else index
 
@@ -118,6 +131,8 @@ def _set_item(tensor: Tensor, index: Any, value: Any) -> None:
 
 
 def _if_on_card(function: Any, answer: Callable[..., Any]) -> tuple[Any, Callable[..., Any]]:
+    """An entry for `_HANDLERS`, by which `answer` replaces `function` for the tensors on the modelled card."""
+
     def handler(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         return (answer if _is_on_card(tensor) else function)(tensor, *args, **kwargs)
 

@@ -17,21 +17,43 @@ from oomdoc.record.cards import UNLIMITED_BYTES, Card
 from oomdoc.system.units import KIB, MIB
 from oomdoc.trace.allocator import Span
 
+# As in the virtual device's convolution.c. docs/accuracy.md gives the evidence.
 _FEW_CHANNELS = 4
-_THREADS_PER_MULTIPROCESSOR = {75: 1024, 86: 1536, 87: 1536, 89: 1536, 120: 1536}  # by compute capability
+_NATIVE_GROUP_CHANNELS = 32
+
+# NVIDIA's figures, by compute capability.
+_THREADS_PER_MULTIPROCESSOR = {75: 1024, 86: 1536, 87: 1536, 89: 1536, 120: 1536}
+_USUAL_THREADS_PER_MULTIPROCESSOR = 2048
+
+# The rest follow torch's own CUDA code.
+_CUBLAS_WORKSPACE_BYTES = 8 * MIB + 128 * KIB
+_HOPPER_CUBLAS_WORKSPACE_BYTES = 32 * MIB
+_WARP_THREADS = 32
+_REDUCTION_BLOCK_THREADS = 512
+_MAX_COLUMNS_PER_THREAD = 4
+_MIN_ROWS_PER_THREAD = 16
+_MAX_ROWS_PER_THREAD = 256
+_MAX_UNSORTED_INDICES = 3072  # of an embedding's backward
 
 
 class Call:
-    """One kernel's allocations, in order. What it holds is freed when the kernel returns."""
+    """One kernel's allocations, in order.
+
+    `Dispatcher` makes one for each operation that has a rule. The rule calls `hold` for temporary memory and `make` for
+    outputs, in the order that the CUDA kernel would. The dispatcher then makes any outputs that are left, and calls
+    `release` to free what was held.
+    """
 
     def __init__(self, memory: Memory, outputs: list[Tensor]) -> None:
-        self.memory, self.outputs = memory, outputs
+        self.memory = memory
+        self.outputs = outputs
         self._held: list[Span | None] = []
 
     def hold(self, size: int) -> None:
         self._held.append(self.memory.allocate(size))
 
     def hold_dense(self, *tensors: Tensor, layout: torch.memory_format = torch.contiguous_format) -> None:
+        """Hold a copy of each tensor that is not contiguous in this layout."""
         for tensor in tensors:
             if not tensor.is_contiguous(memory_format=layout):
                 self.hold(_bytes(tensor))
@@ -64,17 +86,25 @@ def _bytes(tensor: Tensor) -> int:
 
 
 def _use_cublas(call: Call) -> None:
-    """Each thread keeps a workspace for good, and backward has a thread of its own."""
-    memory, in_backward = call.memory, autograd.in_backward()
-    if in_backward not in memory.library_workspaces:
-        configured = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
-        default_bytes = 32 * MIB if memory.card.compute_capability >= 90 else 8 * MIB + 128 * KIB
-        size = sum(int(kib) * int(count) * KIB for kib, count in configured) if configured else default_bytes
-        memory.library_workspaces[in_backward] = memory.allocate(size)
+    """Allocate cuBLAS's workspace at its first use. Each thread keeps one for good, and backward has its own thread."""
+    memory = call.memory
+    in_backward = autograd.in_backward()
+    if in_backward in memory.library_workspaces:
+        return
+    configured = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
+    if configured:
+        size = sum(int(kib) * int(count) * KIB for kib, count in configured)
+    elif memory.card.compute_capability >= 90:
+        size = _HOPPER_CUBLAS_WORKSPACE_BYTES
+    else:
+        size = _CUBLAS_WORKSPACE_BYTES
+    memory.library_workspaces[in_backward] = memory.allocate(size)
 
 
 def _blas_can_read(matrix: Tensor) -> bool:
-    (rows, columns), (row_stride, column_stride) = matrix.shape[-2:], matrix.stride()[-2:]
+    """Whether a matrix is laid out by rows or by columns, and so needs no copy."""
+    rows, columns = matrix.shape[-2:]
+    row_stride, column_stride = matrix.stride()[-2:]
     by_rows = (column_stride == 1 or columns == 1) and (row_stride >= columns or rows == 1)
     return by_rows or (row_stride == 1 and (column_stride >= rows or columns == 1))
 
@@ -95,6 +125,7 @@ def _vector_product(call: Call, *_: Any) -> None:
 
 
 def _transposed_bytes(tensor: Tensor) -> int:
+    """The size of cuDNN's transposed copy of a tensor, whose channels are padded."""
     channels = tensor.shape[1]
     return _bytes(tensor) // max(1, channels) * (channels + -channels % _FEW_CHANNELS)
 
@@ -102,20 +133,22 @@ def _transposed_bytes(tensor: Tensor) -> int:
 def _workspace_bytes(
     card: Card, image: Tensor, weight: Tensor, output: Tensor, stride: list[int], forward: bool
 ) -> int:
-    """The virtual device's rule, from its convolution.c: cuDNN transposes the tensors for its tensor cores."""
-    is_float, is_strided, is_first_layer = (
-        image.dtype == torch.float32,
-        max(stride) > 1,
-        image.shape[1] <= _FEW_CHANNELS,
-    )
-    is_grouped, is_pointwise = weight.shape[1] < image.shape[1], math.prod(weight.shape[2:]) == 1
+    """A convolution's workspace, into which cuDNN transposes the tensors for its tensor cores.
+
+    This is the virtual device's rule, from its convolution.c.
+    """
+    is_float = image.dtype == torch.float32
+    is_strided = max(stride) > 1
+    is_first_layer = image.shape[1] <= _FEW_CHANNELS
+    is_grouped = weight.shape[1] < image.shape[1]
+    is_pointwise = math.prod(weight.shape[2:]) == 1
     is_channels_last = convolution_layout(image, weight) != torch.contiguous_format
     if (
         card.total_bytes >= UNLIMITED_BYTES  # it is asked what a job needs, and a job can do without
         or image.dtype == torch.float64
         or card.compute_capability < (80 if is_float else 70)
         or (is_grouped and weight.shape[1] == 1)
-        or (is_channels_last and not (is_grouped and weight.shape[1] > 32))
+        or (is_channels_last and not (is_grouped and weight.shape[1] > _NATIVE_GROUP_CHANNELS))
         or (is_float and not is_strided and (is_pointwise or is_first_layer))
     ):
         return 0
@@ -124,8 +157,11 @@ def _workspace_bytes(
 
 
 def _try_workspace(call: Call, image: Tensor, weight: Tensor, output: Tensor, *settings: Any, forward: bool) -> None:
-    stride, is_transposed = settings[0], settings[3]
-    image, output = (output, image) if is_transposed else (image, output)
+    """Allocate a convolution's workspace and free it again. One that does not fit is done without."""
+    stride = settings[0]
+    is_transposed = settings[3]
+    if is_transposed:
+        image, output = output, image
     size = _workspace_bytes(call.memory.card, image, weight, output, stride, forward)
     call.memory.free(call.memory.try_to_allocate(size))
 
@@ -140,10 +176,12 @@ def _convolution(call: Call, image: Tensor, weight: Tensor, bias: Any, *settings
 @_rule("convolution_backward")
 def _convolution_backward(call: Call, gradient: Tensor, image: Tensor, weight: Tensor, *args: Any) -> None:
     call.hold_dense(image, gradient, weight, layout=convolution_layout(image, weight))
-    settings, wanted = args[1:], args[-1]
-    for output in call.outputs[: sum(wanted[:2])]:
+    settings = args[1:]
+    is_transposed = settings[3]
+    wanted = args[-1]  # whether the input, the weight and the bias each get a gradient
+    for output in call.outputs[: wanted[:2].count(True)]:  # the bias's needs no workspace
         call.make(output)
-        runs_forward = settings[3] and wanted[0] and output is call.outputs[0]  # for a transposed one's input
+        runs_forward = is_transposed and wanted[0] and output is call.outputs[0]  # for its input's gradient
         _try_workspace(call, image, weight, gradient, *settings, forward=runs_forward)
 
 
@@ -175,21 +213,32 @@ def _softmax_backward(call: Call, gradient: Tensor, *_: Any) -> None:
 
 @_rule("sum", "mean")
 def _reduction(call: Call, tensor: Tensor, dimensions: list[int] | None = None, *_: Any) -> None:
-    """Summing down columns, as a bias's gradient does, stages partial sums for each group of threads."""
+    """Hold the partial sums that each group of threads stages when summing down columns, as a bias's gradient does."""
     call.make()
     columns = call.outputs[0].numel()
-    if columns < 2 or any(tensor.stride(each) == 1 and tensor.shape[each] > 1 for each in dimensions or ()):
+    if columns < 2 or any(tensor.stride(axis) == 1 and tensor.shape[axis] > 1 for axis in dimensions or ()):
         return
-    lanes = math.gcd(columns, 4)
-    width = min(32, 1 << (columns // lanes).bit_length() - 1)
-    height = 512 // lanes // width
-    rows_per_thread = -(-tensor.numel() // columns // height)
+    # The shape of a block of threads
+    columns_per_thread = math.gcd(columns, _MAX_COLUMNS_PER_THREAD)
+    threads_across = columns // columns_per_thread
+    block_width = min(_WARP_THREADS, 1 << (threads_across.bit_length() - 1))  # a power of two
+    block_height = _REDUCTION_BLOCK_THREADS // columns_per_thread // block_width
+    rows_per_thread = _divide_up(tensor.numel(), columns * block_height)
+    blocks = _divide_up(threads_across, block_width)
+
+    # Long columns are split among groups of blocks, if the card has room for more blocks at once.
     card = call.memory.card
-    threads = _THREADS_PER_MULTIPROCESSOR.get(card.compute_capability, 2048) * card.multiprocessors
-    room, blocks = threads // (width * height), -(-columns // lanes // width)
-    if rows_per_thread >= 256 and blocks <= room:
-        groups = max(min(-(-room // blocks), -(-rows_per_thread // 16)), -(-rows_per_thread // 256))
-        call.hold(4 * columns * groups * width * lanes if groups > 1 else 0)
+    threads = _THREADS_PER_MULTIPROCESSOR.get(card.compute_capability, _USUAL_THREADS_PER_MULTIPROCESSOR)
+    most_blocks = threads * card.multiprocessors // (block_width * block_height)
+    if rows_per_thread >= _MAX_ROWS_PER_THREAD and blocks <= most_blocks:
+        groups = min(_divide_up(most_blocks, blocks), _divide_up(rows_per_thread, _MIN_ROWS_PER_THREAD))
+        groups = max(groups, _divide_up(rows_per_thread, _MAX_ROWS_PER_THREAD))
+        partial_sums = columns * groups * block_width * columns_per_thread if groups > 1 else 0
+        call.hold(4 * partial_sums)  # in float32
+
+
+def _divide_up(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
 
 @_rule("native_dropout")
@@ -230,12 +279,15 @@ def _fourier_transform(call: Call, tensor: Tensor, *_: Any) -> None:
 def _embedding_backward(call: Call, gradient: Tensor, indices: Tensor, rows: int, *_: Any) -> None:
     call.hold_dense(gradient)
     call.make()
-    if indices.numel() > 3072:  # it sorts the indices, and sums up to ten gradients at a time in float32
+    if (
+        indices.numel() > _MAX_UNSORTED_INDICES
+    ):  # it sorts the indices, and sums up to ten gradients at a time in float32
         call.hold(3 * _bytes(indices))
         call.hold((indices.numel() // 10 + min(indices.numel(), rows)) * gradient.shape[-1] * 4)
 
 
 def _float_accumulator_bytes(query: Tensor, length_multiple: int, width_multiple: int) -> int:
+    """The size of the float32 buffer in which attention sums the query's gradient, padded to these multiples."""
     batch, heads, length, width = query.shape
     return 4 * batch * heads * (length + -length % length_multiple) * (width + -width % width_multiple)
 
@@ -245,8 +297,9 @@ def _flash_backward(call: Call, gradient: Tensor, query: Tensor, key: Tensor, va
     call.hold_dense(gradient.transpose(1, 2), args[0].transpose(1, 2))
     call.make()
     call.hold(_float_accumulator_bytes(query, 128, 32))
-    for each in (key, value) if key.shape[1] < query.shape[1] else ():  # shared heads get a gradient each
-        call.hold(_bytes(each) * query.shape[1] // each.shape[1])
+    if key.shape[1] < query.shape[1]:  # shared heads get a gradient each
+        for shared in (key, value):
+            call.hold(_bytes(shared) * query.shape[1] // shared.shape[1])
 
 
 @_rule("_scaled_dot_product_efficient_attention_backward")

@@ -16,7 +16,7 @@ from oomdoc.trace.ledger import rounded
 
 
 class Resident(weakref.ref):  # type: ignore[type-arg]
-    """A storage that is on the card."""
+    """A weak reference to a storage that is on the card, with its block. `Memory.admit` makes it and fills it in."""
 
     __slots__ = ("bytes", "is_exact", "key", "span", "values")
     key: int
@@ -27,6 +27,14 @@ class Resident(weakref.ref):  # type: ignore[type-arg]
 
 
 class Memory:
+    """One modelled card: its allocator, the storages on it, and what a trial records there.
+
+    `insert` makes an empty one for each trial, and `current` gives it to the rest of the engine. For each operation,
+    `Dispatcher` calls `settle` and then `admit` for the outputs. A storage that dies is only queued, and the next
+    `settle` frees its block, so call that before reading the allocator. `PortableMeter` sets `trace` and `calls` while
+    it records.
+    """
+
     def __init__(self, card: Card) -> None:
         self.card = card
         self.trace: Trace | None = None
@@ -38,10 +46,10 @@ class Memory:
         self.was_used = False
         self._residents: dict[int, Resident] = {}
         self._dead: deque[Resident] = deque()
-        self._succession: tuple[Resident, Resident] | None = None
+        self._pending_reuse: tuple[Resident, Resident] | None = None  # an input, and the output that may take its block
 
     def resident(self, tensor: torch.Tensor) -> Resident | None:
-        """None for a tensor on the host, and for one that the user's code put on the meta device."""
+        """A tensor's entry. None for one on the host, and for one that the user's code put on the meta device."""
         try:
             return self._residents.get(storage_id(tensor)) if tensor.is_meta else None
         except RuntimeError:  # it has no storage
@@ -51,39 +59,49 @@ class Memory:
     def holds_tensors(self) -> bool:
         return bool(self._residents)
 
-    def admit(self, tensor: torch.Tensor, heir_of: Resident | None = None) -> None:
-        """Give an operation's output its block. An heir takes over another's, if that one dies next."""
+    def admit(self, tensor: torch.Tensor, reusing: Resident | None = None) -> None:
+        """Give an operation's output its block. It takes over that of `reusing`, if that dies before `settle`."""
         storage = tensor.untyped_storage()
-        size, resident = storage.nbytes(), self._residents.get(id_of_storage(storage))
+        size = storage.nbytes()
+        key = id_of_storage(storage)
+        resident = self._residents.get(key)
         if resident is None:
-            resident = self._residents[id_of_storage(storage)] = Resident(storage, self._bury)
-            resident.key, resident.bytes, resident.span = id_of_storage(storage), 0, None
-            resident.values, resident.is_exact = None, False
+            resident = self._residents[key] = Resident(storage, self._note_death)
+            resident.key = key
+            resident.bytes = 0
+            resident.span = None
+            resident.values = None
+            resident.is_exact = False
             self.was_used = True
         if size == resident.bytes:
             return
-        outgrown, resident.bytes, resident.values = resident.span, size, None
-        if heir_of is not None and heir_of.bytes == size and not outgrown:
-            self._succession = heir_of, resident
+        outgrown = resident.span
+        resident.bytes = size
+        resident.values = None
+        if reusing is not None and reusing.bytes == size and not outgrown:
+            self._pending_reuse = reusing, resident
             return
         resident.span = self.allocate(size)
         self.free(outgrown)
 
     def settle(self) -> None:
         """Free the blocks of the storages that have died. They die at any time, even in the middle of allocating."""
-        if self._succession:
-            (testator, heir), self._succession = self._succession, None
-            if testator() is None:
-                heir.span, testator.span = testator.span, None
+        if self._pending_reuse:
+            source, output = self._pending_reuse
+            self._pending_reuse = None
+            if source() is None:  # it has died
+                output.span = source.span
+                source.span = None
             else:
-                heir.span = self.allocate(heir.bytes)
+                output.span = self.allocate(output.bytes)
         while self._dead:
             self.free(self._dead.popleft().span)
 
     def allocate(self, size: int) -> Span | None:
+        """Take a block, or raise torch's out-of-memory error. A request of 0 bytes gets None."""
         span = self.try_to_allocate(size)
         if size and not span:
-            raise torch.cuda.OutOfMemoryError(self._refusal(size))
+            raise torch.cuda.OutOfMemoryError(self._out_of_memory_message(size))
         return span
 
     def try_to_allocate(self, size: int) -> Span | None:
@@ -105,6 +123,7 @@ class Memory:
         return resident.span.address if resident is not None and resident.span else None
 
     def stats(self) -> dict[str, Any]:
+        """The counters that oomdoc reads, under torch's names."""
         self.settle()
         allocator = self.allocator
         return {
@@ -115,7 +134,7 @@ class Memory:
             "reserved_bytes": {"all": {"current": allocator.reserved_bytes, "peak": allocator.peak_reserved_bytes}},
         }
 
-    def _bury(self, resident: Resident) -> None:
+    def _note_death(self, resident: Resident) -> None:
         if self._residents.get(resident.key) is resident:
             del self._residents[resident.key]
         resident.values = None
@@ -125,8 +144,8 @@ class Memory:
         if self.trace:
             self.trace.record(action, address, size)
 
-    def _refusal(self, size: int) -> str:
-        """In PyTorch's words, which the user's code and our own reader both know."""
+    def _out_of_memory_message(self, size: int) -> str:
+        """The error's text in PyTorch's words, which the user's code and our own reader both know."""
         allocator = self.allocator
         return (
             f"CUDA out of memory. Tried to allocate {_amount(rounded(size))}. GPU 0 has a total capacity of "
@@ -137,8 +156,10 @@ class Memory:
 
 
 def _amount(size: int) -> str:
-    units = (("GiB", GIB), ("MiB", MIB), ("KiB", KIB))
-    return next((f"{size / unit:.2f} {name}" for name, unit in units if size > unit), f"{size} bytes")
+    for name, unit in (("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
+        if size > unit:
+            return f"{size / unit:.2f} {name}"
+    return f"{size} bytes"
 
 
 def current() -> Memory:

@@ -13,8 +13,9 @@ from oomdoc.system.errors import models_fault
 
 
 def convolution_layout(image: Tensor, weight: Tensor) -> torch.memory_format:
-    layouts = (suggest_memory_format(each) for each in (image, weight))
-    return next((each for each in layouts if each != torch.contiguous_format), torch.contiguous_format)
+    """Channels last if either tensor is, and otherwise contiguous."""
+    layout = suggest_memory_format(image)
+    return layout if layout != torch.contiguous_format else suggest_memory_format(weight)
 
 
 def _in_layout(tensor: Tensor, layout: torch.memory_format) -> Tensor:
@@ -24,7 +25,9 @@ def _in_layout(tensor: Tensor, layout: torch.memory_format) -> Tensor:
 
 
 def _convolution(operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor:
-    image, weight, is_transposed, groups = args[0], args[1], args[6], args[8]
+    image, weight = args[:2]
+    is_transposed = args[6]
+    groups = args[8]
     channels = len(weight) if is_transposed else weight.shape[1] * groups
     if image.dim() != weight.dim() or image.shape[1] != channels:  # a meta kernel lets some of these pass
         raise models_fault(
@@ -37,11 +40,16 @@ def _convolution(operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> Te
 
 
 def _convolution_backward(operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor | None, ...]:
-    layout, gradients = convolution_layout(*args[1:3]), shapes.infer(operation, args, kwargs)
-    return tuple(_in_layout(each, layout) if wanted else None for each, wanted in zip(gradients, args[-1], strict=True))
+    layout = convolution_layout(*args[1:3])
+    gradients = shapes.infer(operation, args, kwargs)
+    return tuple(
+        _in_layout(gradient, layout) if is_wanted else None
+        for gradient, is_wanted in zip(gradients, args[-1], strict=True)
+    )
 
 
 def _heads_inside(like: Tensor, width: int) -> Tensor:
+    """A tensor of shape (batch, heads, length, width), laid out in memory as (batch, length, heads, width)."""
     batch, heads, length, _ = like.shape
     return like.new_empty(batch, length, heads, width).transpose(1, 2)
 
@@ -53,22 +61,26 @@ def _seeds() -> list[Tensor]:
 def _efficient_attention(operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
     query, _, value, _, trains = args[:5]
     batch, heads, length, _ = query.shape
-    log_sums = query.new_empty(batch, heads, (length + -length % 32) * trains, dtype=torch.float32)
+    padded_length = length + -length % 32  # as the CUDA kernel pads it
+    log_sums = query.new_empty(batch, heads, padded_length if trains else 0, dtype=torch.float32)
     return _heads_inside(query, value.shape[-1]), log_sums, *_seeds()
 
 
 def _efficient_attention_backward(operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    bias, wants_bias = args[4], args[10][3]
+    bias = args[4]
+    wants_bias = args[10][3]
     bias_gradient = None
     if bias is not None and wants_bias:
         length = bias.shape[-1]
-        bias_gradient = bias.new_empty(*bias.shape[:-1], length + -length % 16)[..., :length]
-    return *(_heads_inside(each, each.shape[-1]) for each in args[1:4]), bias_gradient
+        padded_length = length + -length % 16  # as the CUDA kernel pads it
+        bias_gradient = bias.new_empty(*bias.shape[:-1], padded_length)[..., :length]
+    return *(_heads_inside(part, part.shape[-1]) for part in args[1:4]), bias_gradient
 
 
 def _flash_attention(operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
     query, key = args[:2]
-    output, log_sums = _like_for_flash(query), query.new_empty(query.shape[:3], dtype=torch.float32)
+    output = _like_for_flash(query)
+    log_sums = query.new_empty(query.shape[:3], dtype=torch.float32)
     return output, log_sums, None, None, query.shape[2], key.shape[2], *_seeds(), query.new_empty(0)
 
 
@@ -77,13 +89,14 @@ def _like_for_flash(tensor: Tensor) -> Tensor:
 
 
 def _ctc_loss(operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    scores, longest = args[0], max(args[3])
+    scores = args[0]
+    longest_target = max(args[3])
     steps, batch, _ = scores.shape
-    return scores.new_empty(batch), scores.new_empty(batch, steps, 2 * longest + 1)
+    return scores.new_empty(batch), scores.new_empty(batch, steps, 2 * longest_target + 1)
 
 
 def _grouped_product(operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor:
-    """Its meta kernel refuses float32, which CUDA takes."""
+    """The output of a grouped matrix product. Its meta kernel refuses float32, which CUDA takes."""
     left, right = args[:2]
     groups = (len(args[2]),) if left.dim() == 2 else (len(left),)
     shape = (*(groups if left.dim() == right.dim() else ()), left.shape[-2], right.shape[-1])

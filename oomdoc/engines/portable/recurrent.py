@@ -16,49 +16,78 @@ from oomdoc.system.units import MIB
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 _KEPT_VECTORS = {"lstm": 5, "gru": 6, "rnn_tanh": 1, "rnn_relu": 1}  # for each step of a cell
-_WORKSPACE_BYTES_PER_SLICE = 8 * MIB
+_WORKSPACE_BYTES_PER_SLICE = 8 * MIB  # a slice is one direction of one layer
 
 
 class _Recurrence(torch.autograd.Function):
+    """Allocates and saves what cuDNN's kernel does. `_workspace` is unused, but is held until each pass returns."""
+
     @staticmethod
     def forward(context: Any, sizes: tuple[int, int, int, int], sequence: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
         output_width, state_count, reserve_elements, context.workspace_elements = sizes
         sequence = sequence.contiguous()
         output = sequence.new_empty(*sequence.shape[:-1], output_width)
-        states = [each.new_empty(each.shape) for each in rest[:state_count]]
+        states = [state.new_empty(state.shape) for state in rest[:state_count]]
         _workspace = sequence.new_empty(context.workspace_elements)
         context.save_for_backward(output, sequence.new_empty(reserve_elements), sequence, *rest)
         return output, *states
 
     @staticmethod
     def backward(context: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        gradient, inputs = gradient.contiguous(), context.saved_tensors[2:]
+        gradient = gradient.contiguous()
+        inputs = context.saved_tensors[2:]
         _workspace = gradient.new_empty(context.workspace_elements)
-        return None, *(each.new_empty(each.shape) for each in inputs)
+        return None, *(tensor.new_empty(tensor.shape) for tensor in inputs)
 
 
 def _run(kind: str, sequence: Tensor, state: Any, weights: list[Tensor], *settings: Any) -> tuple[Tensor, ...]:
+    """Run all the layers as one kernel. The sizes here count elements."""
     _, layers, dropout, train, bidirectional = settings
     states = [state] if isinstance(state, Tensor) else list(state)
     if sequence.dtype != weights[0].dtype and not torch.is_autocast_enabled():
         raise models_fault(RuntimeError(f"input is {sequence.dtype}, and the layer's weights are {weights[0].dtype}"))
     tensors = [sequence, *states, *weights]
     if torch.is_autocast_enabled():  # always to float16, whatever autocast's own type
-        tensors = [each.to(torch.float16) for each in tensors]
-    directions, has_dropout = 1 + bidirectional, train and dropout > 0 and layers > 1
-    steps, inputs, element_bytes = math.prod(sequence.shape[:-1]), sequence.shape[-1], tensors[0].element_size()
-    outputs, hidden = states[0].shape[-1], states[-1].shape[-1]  # they differ where there is a projection
+        tensors = [tensor.to(torch.float16) for tensor in tensors]
+    directions = 2 if bidirectional else 1
+    has_dropout = train and dropout > 0 and layers > 1
+    steps = math.prod(sequence.shape[:-1])  # summed over the batch
+    element_bytes = tensors[0].element_size()
+    input_width = sequence.shape[-1]
+    output_width = states[0].shape[-1]
+    hidden_width = states[-1].shape[-1]
+    has_projection = output_width < hidden_width
 
-    cell = _KEPT_VECTORS[kind] * hidden + (hidden + outputs if outputs < hidden else 0)
-    between_layers = steps * directions * (layers - 1) * hidden
-    reserve = steps * directions * layers * cell + between_layers + has_dropout * between_layers // 8 // element_bytes
+    # The reserve, which training keeps for backward: each cell's vectors, and the output of each layer but the last.
+    cell = _KEPT_VECTORS[kind] * hidden_width
+    if has_projection:
+        cell += hidden_width + output_width
+    between_layers = steps * directions * (layers - 1) * hidden_width
+    reserve = steps * directions * layers * cell + between_layers
+    if has_dropout:
+        reserve += between_layers // 8 // element_bytes  # a mask of one bit an element
 
-    forward = directions * hidden * (_GATES[kind] + 2 * bidirectional + (outputs < hidden))
-    backward = directions**2 * inputs + hidden * ((4 if layers > 1 else 2) if bidirectional else layers == 1)
-    workspace = steps * (max(forward, train * backward) + has_dropout * directions * hidden)
-    workspace += states[-1].numel() * (_GATES[kind] + 2) + sum(each.numel() for each in weights)
+    # The workspace: the larger of what each pass uses for a step, the states, a copy of the weights, and a flat amount.
+    forward_vectors = _GATES[kind]
+    backward_vectors = 0
+    if has_projection:
+        forward_vectors += 1
+    if bidirectional:
+        forward_vectors += 2
+        backward_vectors = 4 if layers > 1 else 2
+    elif layers == 1:
+        backward_vectors = 1
+    per_step = directions * hidden_width * forward_vectors
+    if train:
+        per_step = max(per_step, directions**2 * input_width + hidden_width * backward_vectors)
+    if has_dropout:
+        per_step += directions * hidden_width
+    workspace = steps * per_step
+    workspace += states[-1].numel() * (_GATES[kind] + 2) + sum(weight.numel() for weight in weights)
     workspace += layers * directions * _WORKSPACE_BYTES_PER_SLICE // element_bytes
-    return _Recurrence.apply((outputs * directions, len(states), reserve * train, workspace), *tensors)
+
+    sizes = (output_width * directions, len(states), reserve if train else 0, workspace)
+    return _Recurrence.apply(sizes, *tensors)
 
 
 def _padded(kind: str, sequence: Tensor, *args: Any) -> tuple[Tensor, ...]:

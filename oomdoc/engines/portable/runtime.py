@@ -24,6 +24,7 @@ from oomdoc.engines.portable.dispatch import Dispatcher, Unsupported
 from oomdoc.record.cards import UNLIMITED_BYTES, Card
 from oomdoc.system import frames
 
+# It stands in while the user's code is imported, until a trial inserts its own card.
 _NO_CARD_YET = Card("no card", 86, 82, UNLIMITED_BYTES, 0)
 _NEEDS_CUDA = re.compile(
     r"not compiled with CUDA|not linked with support for cuda|'(CUDA|Meta)' backend|NVIDIA driver"
@@ -35,13 +36,14 @@ _lasting_notes: dict[str, None] = {}
 
 
 def prepare() -> None:
-    """For the life of the process, on this thread."""
+    """Put the engine's patches and modes in place, on this thread, for the life of the process."""
     import_compiler()  # it must see torch.cuda as it is
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a real card is left alone
     memory.insert(_NO_CARD_YET)
     for part in (skip_weight_init, cuda_api, autocast, composites):
         part.install()
-    disguise, run_backward = Disguise(), patches.RUN_BACKWARD.get()
+    disguise = Disguise()
+    run_backward = patches.RUN_BACKWARD.get()
 
     def run_backward_on_card(*args: Any, **kwargs: Any) -> Any:
         with disguise:  # torch has set it aside, and hooks and checkpointed blocks need it
@@ -67,7 +69,7 @@ def _run_compiled_code_eagerly() -> None:
 
 
 def _check_recomputation_undisguised() -> None:
-    """Checkpointing compares the devices of two runs, and may see only one of them through the disguise."""
+    """Have checkpointing compare the true devices of its two runs. It might see only one through the disguise."""
     checks = patches.CHECKPOINT_CHECKS.get()
     describe = checks["default"]
 
@@ -90,7 +92,11 @@ def is_card_empty() -> bool:
 
 
 class PortableMeter(Meter):
-    """Reads the model of the allocator. Making one puts an empty card in."""
+    """Reads the model of the allocator.
+
+    `PortableEngine.open` makes one for each trial, after `prepare`. That puts an empty card in place of the last one.
+    It is then used as any `Meter` is.
+    """
 
     runs_cuda = False
 

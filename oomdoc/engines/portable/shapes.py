@@ -11,7 +11,8 @@ from oomdoc.compat.intercept import tensors_in
 from oomdoc.compat.tensors import id_of_storage
 
 META = torch.device("meta")
-_MAX_ANSWERS = 200_000
+_MAX_ANSWERS = 200_000  # after which all are dropped. A judgement, which bounds host memory where shapes keep changing
+_FOREACH_WITH_NEW_RESULTS = ("sqrt", "neg", "abs", "add", "sub", "mul", "div", "maximum")
 _PLAIN = frozenset({int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
 
 
@@ -22,7 +23,7 @@ class _Layout(NamedTuple):
 
 
 _answers: dict[Hashable, Any] = {}
-_FIRST_ARGUMENT = object()
+_FIRST_ARGUMENT = object()  # the answer of an operation that works in place
 
 
 def infer(operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -30,15 +31,16 @@ def infer(operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     kind = _kind(operation)
     if kind == "silent":
         return None
-    if kind == "each":
-        return [infer(torch.ops.aten.empty_like.default, (each,), {}) for each in args[0]]
+    if kind == "foreach":
+        return [infer(torch.ops.aten.empty_like.default, (tensor,), {}) for tensor in args[0]]
     if kind == "uncached":
         return operation(*args, **kwargs)
     try:
         key = (operation, _signature(args), _signature(list(kwargs.items())) if kwargs else None)
     except TypeError:  # an argument that cannot be compared, such as a generator
         return operation(*args, **kwargs)
-    if (answer := _answers.get(key)) is not None:
+    answer = _answers.get(key)
+    if answer is not None:
         return args[0] if answer is _FIRST_ARGUMENT else _rebuilt(answer)
     result = operation(*args, **kwargs)
     if len(_answers) >= _MAX_ANSWERS:
@@ -52,11 +54,13 @@ def infer(operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 @functools.cache
 def _kind(operation: OpOverload) -> str:
-    name, schema = operation.overloadpacket.__name__, schema_of(operation)
+    """How `infer` finds an operation's result, and whether it can remember it."""
+    name = operation.overloadpacket.__name__
+    schema = schema_of(operation)
     if schema.is_mutable and not schema.returns and operation.namespace == "aten":
         return "silent"  # optimizers' kernels, which change values only
-    if name.startswith("_foreach_") and name[9:] in ("sqrt", "neg", "abs", "add", "sub", "mul", "div", "maximum"):
-        return "each"
+    if name.startswith("_foreach_") and name.removeprefix("_foreach_") in _FOREACH_WITH_NEW_RESULTS:
+        return "foreach"
     if name.startswith(("empty", "resize", "set_")) or torch.Tag.inplace_view in operation.tags:
         return "uncached"
     if schema.is_mutable:
@@ -65,6 +69,7 @@ def _kind(operation: OpOverload) -> str:
 
 
 def _signature(values: Any) -> tuple[Any, ...]:
+    """All that a result's shape can depend on in these arguments, as a key. Raises TypeError if there is none."""
     parts: list[Any] = []
     for value in values:
         kind = type(value)
@@ -83,17 +88,17 @@ def _signature(values: Any) -> tuple[Any, ...]:
 
 def _is_all_new(outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> bool:
     """Whether each output is the only tensor on a storage that it fills."""
-    if not all(each.layout == torch.strided and each.is_meta and not each.is_conj() for each in outputs):
+    if not all(tensor.layout == torch.strided and tensor.is_meta and not tensor.is_conj() for tensor in outputs):
         return False
-    storages = {id_of_storage(each.untyped_storage()) for each in outputs} - {
-        id_of_storage(each.untyped_storage()) for each in inputs
-    }
-    return len(storages) == len(outputs) and all(
-        each.untyped_storage().nbytes() == each.numel() * each.element_size() for each in outputs
-    )
+    output_storages = {id_of_storage(tensor.untyped_storage()) for tensor in outputs}
+    input_storages = {id_of_storage(tensor.untyped_storage()) for tensor in inputs}
+    if len(output_storages - input_storages) != len(outputs):
+        return False
+    return all(tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size() for tensor in outputs)
 
 
 def _described(result: Any) -> Any:
+    """A result with a `_Layout` in place of each tensor, from which `_rebuilt` makes new tensors."""
     if isinstance(result, torch.Tensor):
         return _Layout(result.size(), result.stride(), result.dtype)
     if isinstance(result, list | tuple):

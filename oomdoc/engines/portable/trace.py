@@ -14,6 +14,12 @@ BACKWARD_ENTRY = "run_backward_on_card"  # on a card, backward has its own threa
 
 
 class Trace:
+    """The latest events of the modelled allocator, with the Python stack of each request.
+
+    `PortableMeter.start_history` gives one to the card's `Memory`, which then calls `record` and `record_failure`.
+    `snapshot` reads it.
+    """
+
     def __init__(self, max_events: int) -> None:
         self.events: deque[dict[str, Any]] = deque(maxlen=max_events)
         self.stacks: dict[int, list[Frame]] = {}  # of the live blocks, by address
@@ -32,6 +38,7 @@ class Trace:
         self.events.append(event)
 
     def _stack(self) -> list[Frame]:
+        """The running stack, innermost first, without this engine's own frames."""
         stack = []
         frame: FrameType | None = sys._getframe(2)
         while frame:

@@ -49,7 +49,7 @@ def _traits(operation: OpOverload) -> tuple[str, bool, bool]:
 
 
 def _is_worth_computing(operation: OpOverload, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> bool:
-    """Within the policy, less what is trained and large constants, which this engine would have to write out."""
+    """The policy's answer, but no for what is trained and for large constants, which this engine would write out."""
     if not is_integral(outputs[-1]):
         is_fresh = not any(tensor.is_meta for tensor in inputs)
         is_large_constant = is_fresh and most_elements(outputs[0]) > MAX_FRESH_FLOATS
@@ -99,7 +99,7 @@ def _keep_every_box(operation: OpOverload, args: Any, kwargs: dict[str, Any]) ->
 
 
 def _top_k(operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Scores that are few enough are made up afterwards, by `follow`."""
+    """Run `topk`, with even picks among many scores. Scores that are few enough are made up afterwards, by `follow`."""
     result = shapes.infer(operation, args, kwargs)
     if most_elements(args[0]) > MAX_GUESSED_FLOATS and result[1].numel() <= MAX_INTEGERS:
         for tensor in result:

@@ -1,1 +1,1 @@
-"""A CUDA device that keeps the books and computes nothing."""
+"""A CUDA device that accounts for memory and computes nothing."""

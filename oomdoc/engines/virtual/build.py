@@ -15,7 +15,7 @@ from oomdoc.system.errors import MeasureError
 _SOURCES = Path(__file__).with_name("csrc")
 _LIBRARY = "libcuda.so.1"
 _ARENA_BYTES = 1 << 45  # as in memory.c
-_MAP_NORESERVE = 0x4000
+_MAP_NORESERVE = 0x4000  # Linux's flag for mmap
 _GET_CUDA_TORCH = "Install a CUDA build, which needs no GPU: pip install --force-reinstall torch."
 ROCM = (
     "this torch is built for AMD's ROCm, and oomdoc measures and simulates only NVIDIA's CUDA. Your torch is fine. "
@@ -51,9 +51,8 @@ def environment() -> dict[str, str]:
     """The variables that put a new process on the virtual device, shadowing any real driver."""
     folder = library_folder()
     return {
-        "LD_PRELOAD": prepended(
-            "LD_PRELOAD", folder / _LIBRARY, *native.libraries()
-        ),  # the guard is inert without a shadow
+        # The guard's libraries do nothing unless the process is also given a shadow folder to divert its writes to.
+        "LD_PRELOAD": prepended("LD_PRELOAD", folder / _LIBRARY, *native.libraries()),
         "LD_LIBRARY_PATH": prepended("LD_LIBRARY_PATH", folder),
         "CUDA_VISIBLE_DEVICES": "0",
         "OOMDOC_CARD_QUIRKS": "",
@@ -68,6 +67,7 @@ def environment() -> dict[str, str]:
 
 @functools.cache
 def library_folder() -> Path:
+    """The folder of the compiled device, which is built first if the cache lacks it. Raises `Unavailable`."""
     cuda_version = _check_platform()
     sources = sorted(path for path in _SOURCES.iterdir() if path.is_file())
     libraries = sorted(path for path in (torch_folder() / "lib").glob("lib*.so") if path.is_file())
@@ -80,6 +80,7 @@ def library_folder() -> Path:
 
 
 def _check_platform() -> int:
+    """Raise if the device cannot run here. Returns torch's CUDA version as CUDA numbers it: 12080 for 12.8."""
     if is_rocm():
         raise Unavailable(ROCM)
     if not can_preload():
@@ -99,7 +100,8 @@ def _check_platform() -> int:
 
 
 def _compile(sources: list[Path], libraries: list[Path], cuda_version: int, folder: Path) -> None:
-    c_files, stubs = [path for path in sources if path.suffix == ".c"], folder / "stubs.c"
+    c_files = [path for path in sources if path.suffix == ".c"]
+    stubs = folder / "stubs.c"
     table = (_SOURCES / "calls.txt").read_text()
     stubs.write_text(stub_source(table, (path.read_text() for path in c_files), libraries))
     compile_library(folder / _LIBRARY, [*c_files, stubs], [f"-DCUDA_VERSION={cuda_version}", f"-I{_SOURCES}"])

@@ -15,7 +15,7 @@ from oomdoc.engines.value_store import ValueStore
 _CPU = torch.device("cpu")
 
 
-_known: dict[int, State] = {}
+_known: dict[int, State] = {}  # by storage id. An entry is dropped when its storage dies
 
 
 def state_of(tensor: torch.Tensor) -> State:
@@ -52,7 +52,8 @@ def readable(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's values on the CPU, made up now if it has none."""
     if not tensor.is_cuda:
         return tensor
-    state, on_host = state_of(tensor), alias(tensor)
+    state = state_of(tensor)
+    on_host = alias(tensor)
     if not isinstance(state, Values):
         whole = torch.empty(0, dtype=state.dtype if state else tensor.dtype, device=_CPU)
         whole.set_(on_host.untyped_storage())  # type: ignore[call-overload]
@@ -65,7 +66,7 @@ def readable(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _DeviceMemory(ValueStore):
-    """The values lie in the device's own memory."""
+    """Keeps values in the device's own memory. `STORE` is the only one, and lasts as long as the process."""
 
     def __init__(self) -> None:
         self._guesses: dict[tuple[str, int], str] = {}

@@ -1,4 +1,4 @@
-"""DeepSpeed's optimizers, which it would spend minutes compiling. They update their tensors in place."""
+"""Skip compiling DeepSpeed's optimizers, which would take minutes. They work in place, so they allocate nothing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +13,8 @@ def install() -> None:
 
 
 class _IdleKernels:
+    """Stands in for a compiled extension. Each of its functions does nothing, and returns 0."""
+
     def __getattr__(self, name: str) -> Callable[..., int]:
         if name.startswith("__"):
             raise AttributeError(name)

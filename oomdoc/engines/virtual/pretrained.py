@@ -21,12 +21,12 @@ from oomdoc.system.units import first_few
 
 Call = Callable[..., Any]
 
-_NO_FILE = "no weights.safetensors"
+_NO_FILE = "no weights.safetensors"  # the path that the libraries are given, and by which the later wrappers know it
 _WEIGHT_FILES = [f"*.{suffix}" for suffix in ("safetensors", "bin", "ckpt", "pt", "pth", "msgpack", "flashpack")]
 
 _unquantised: weakref.WeakKeyDictionary[nn.Module, dict[str, torch.Tensor]] = weakref.WeakKeyDictionary()
-_awaiting_weights = False
-_names: dict[str, None] = {}
+_awaiting_weights = False  # from the search for a checkpoint until its load
+_names: dict[str, None] = {}  # of the models whose weights were not read, in order
 
 
 def install() -> None:
@@ -38,7 +38,7 @@ def install() -> None:
         (patches.TRANSFORMERS_QUANTISE, _before_quantising),
         (patches.TRANSFORMERS_LOAD_WEIGHTS, _load),
         (patches.DIFFUSERS_FIND_WEIGHTS, _find_for_diffusers),
-        *((each, lambda *_, **__: None) for each in patches.DIFFUSERS_FIND_SHARDS),
+        *((finder, lambda *_, **__: None) for finder in patches.DIFFUSERS_FIND_SHARDS),
         (patches.DIFFUSERS_READ_WEIGHTS, _read),
         (patches.DIFFUSERS_QUANTISE, _before_quantising),
         (patches.DIFFUSERS_LOAD_WEIGHTS, _load),
@@ -78,14 +78,21 @@ def _find_for_diffusers(find: Call, name: object, **options: Any) -> str:
 
 
 def _read(read: Call, file: Any, *args: Any, **kwargs: Any) -> Any:
-    """transformers asks the weights for their type where the config names none. Such old models are in float32."""
+    """Read a checkpoint, or give one float32 tensor in place of ours.
+
+    transformers asks the weights for their type where the config names none. Such old models are in float32.
+    """
     if file != _NO_FILE:
         return read(file, *args, **kwargs)
     return {"weight": torch.empty(0, dtype=torch.float32, device="cpu")}
 
 
 def _before_quantising(prepare: Call, quantizer: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """A quantised checkpoint has the shapes of the quantised model, except that bitsandbytes adds scales of its own."""
+    """Note the model's tensors before it is quantised, unless its checkpoint would be quantised already.
+
+    Such a checkpoint has the shapes of the quantised model. One of bitsandbytes adds scales of its own, so it is
+    treated as unquantised.
+    """
     if _awaiting_weights:
         if quantizer.quantization_config.quant_method == "bitsandbytes":
             quantizer.pre_quantized = False
@@ -95,15 +102,18 @@ def _before_quantising(prepare: Call, quantizer: Any, model: nn.Module, *args: A
 
 
 def _load(load: Call, *args: Any, **kwargs: Any) -> Any:
+    """Load stand-ins for the model's own tensors, in place of the checkpoint that was never fetched."""
     global _awaiting_weights
     call = inspect.signature(load).bind(*args, **kwargs)
     given = call.arguments
     files = "checkpoint_files" if "checkpoint_files" in given else "resolved_model_file"
     if _NO_FILE not in (given.get(files) or ()):
         return load(*args, **kwargs)
-    _awaiting_weights, model = False, given["model"]
+    _awaiting_weights = False
+    model = given["model"]
     saved = _unquantised.pop(model, None) or _saved_tensors(model)
-    given["state_dict"], given[files] = {name: _stand_in(tensor) for name, tensor in saved.items()}, None
+    given["state_dict"] = {name: _stand_in(tensor) for name, tensor in saved.items()}
+    given[files] = None
     if "loaded_keys" in given:
         given["loaded_keys"] = list(saved)
     if settings := given.get("load_config"):  # these are the model's own names, so none is to be converted
@@ -113,21 +123,21 @@ def _load(load: Call, *args: Any, **kwargs: Any) -> Any:
 
 
 def _saved_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The tensors that the model's checkpoint would hold, by name."""
     tied = getattr(model, "all_tied_weights_keys", None) or ()
     state = model.state_dict(keep_vars=True).items()
-    return {name: each for name, each in state if name not in tied and isinstance(each, torch.Tensor)}
+    return {name: value for name, value in state if name not in tied and isinstance(value, torch.Tensor)}
 
 
 def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.device.type != "meta" and not isinstance(tensor, nn.Parameter):  # a buffer that the model has computed
         return tensor
-    return skip_weight_init.weight(
-        getattr(tensor, "ds_shape", tensor.shape), tensor.dtype
-    )  # ZeRO-3 has already sharded it
+    whole_shape = getattr(tensor, "ds_shape", tensor.shape)  # ZeRO-3 has already sharded it
+    return skip_weight_init.weight(whole_shape, tensor.dtype)
 
 
 def _keep_off_the_disk(device_map: dict[str, Any] | None) -> None:
-    """The card sees no difference between the two, and gigabytes would be written."""
+    """Put on the host what the map puts on disk. The card sees no difference, and gigabytes would be written."""
     if device_map:
         device_map.update({name: "cpu" for name, device in device_map.items() if device == "disk"})
 

@@ -10,7 +10,7 @@ from oomdoc.compat import patches
 from oomdoc.record.options import MAX_GPUS
 from oomdoc.system import frames
 
-_CARDS_IN_A_SERVER = 8
+_CARDS_IN_A_SERVER = 8  # the usual number. More ranks than MAX_GPUS are taken to span several servers
 
 notes: list[str] = []
 loaded_bytes: Counter[frames.Place] = Counter()  # by line: put back on the card they were saved from
@@ -21,13 +21,15 @@ def card_count() -> int:
 
 
 def simulated_ranks() -> int | None:
-    """How many there are, if this process stands for all of them."""
+    """The number of ranks, if this process stands for all of them."""
     return int(os.environ["OOMDOC_RANKS"]) if "OOMDOC_RANKS" in os.environ else None
 
 
 def variables(gpus: int | None, ranks: int | None) -> dict[str, str]:
-    """With `ranks`, those that torchrun would give rank 0."""
-    cards = gpus or (ranks and (ranks if ranks <= MAX_GPUS else _CARDS_IN_A_SERVER))
+    """The environment variables for several cards and, with `ranks`, those that torchrun would give rank 0."""
+    cards = gpus
+    if not cards and ranks:
+        cards = ranks if ranks <= MAX_GPUS else _CARDS_IN_A_SERVER
     found: dict[str, object] = {}
     if cards:
         found |= {"OOMDOC_CARD_COUNT": cards, "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(cards)))}
@@ -47,7 +49,7 @@ def variables(gpus: int | None, ranks: int | None) -> dict[str, str]:
 
 
 def connect() -> None:
-    """NCCL needs real cards, so something stands in for it."""
+    """Replace NCCL, which needs real cards: with a fake group under --ranks, and otherwise with gloo."""
     import torch
 
     if not torch.distributed.is_available():
@@ -61,27 +63,31 @@ def connect() -> None:
 
 def _start_on_gloo(start: Callable[..., None], backend: Any = None, *args: Any, **kwargs: Any) -> None:
     if backend is None or "nccl" in str(backend):
-        backend, kwargs = "gloo", {**kwargs, "device_id": None}
+        backend = "gloo"
+        kwargs = {**kwargs, "device_id": None}
         notes.append("gloo stood in for NCCL, which takes 1 to 2 GiB more on a real card.")
     start(backend, *args, **kwargs)
 
 
 def _fake_every_group() -> None:
-    """Below `init_process_group` and `new_group`, which libraries may have imported by name already."""
+    """Make every process group a fake one.
+
+    The patches lie below `init_process_group` and `new_group`, which libraries may have imported by name already.
+    """
     from torch.distributed import HashStore
 
     from oomdoc.compat import distributed
 
-    def meet_nobody(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> Iterator[tuple[Any, int, int]]:
+    def rendezvous_alone(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> Iterator[tuple[Any, int, int]]:
         yield HashStore(), max(rank, 0), world_size if world_size > 0 else int(os.environ["WORLD_SIZE"])
 
-    patches.RENDEZVOUS.set(meet_nobody)
+    patches.RENDEZVOUS.set(rendezvous_alone)
     patches.NEW_PROCESS_GROUP.wrap(_new_fake_group)
     for point in patches.SPAWNERS:
         point.set(_spawn_first_rank_only)
     distributed.allow_fake_groups()
-    distributed.keep_ddp_gradients_at_home()
-    patches.CHOOSE_RESTORER.wrap(_note_what_goes_back)
+    distributed.skip_ddp_all_reduce()
+    patches.CHOOSE_RESTORER.wrap(_note_loads_onto_saved_card)
 
 
 def _new_fake_group(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -96,11 +102,15 @@ def _spawn_first_rank_only(fn: Callable[..., Any], args: tuple[Any, ...] = (), *
     fn(0, *args)
 
 
-def _note_what_goes_back(choose: Callable[..., Any], map_location: Any) -> Callable[..., Any]:
-    """In `torch.load`. The card is rank 0's own, but would not be any other rank's."""
+def _note_loads_onto_saved_card(choose: Callable[..., Any], map_location: Any) -> Callable[..., Any]:
+    """Count the bytes that `torch.load` puts back on the card that they were saved from.
+
+    That card is rank 0's own, but would not be any other rank's.
+    """
     restore = choose(map_location)
     place = frames.users_place() or frames.Place()
-    earlier_bytes, total_bytes = loaded_bytes[place], 0
+    earlier_bytes = loaded_bytes[place]
+    total_bytes = 0
 
     def restore_and_note(storage: Any, location: str) -> Any:
         nonlocal total_bytes

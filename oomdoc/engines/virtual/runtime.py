@@ -21,7 +21,7 @@ _NO_DRIVER = re.compile(
 
 
 def prepare() -> None:
-    """Does not touch the device, so the process may still fork."""
+    """Install the engine's patches. This does not touch the device, so the process may still fork."""
     values.install()
     skip_weight_init.install()
     pretrained.install()
@@ -32,9 +32,11 @@ def prepare() -> None:
 def insert(card: Card) -> None:
     """Choose the card, before the device's first use. The process cannot fork a trial afterwards."""
     compiled = cuda.compiled_capabilities()
-    code = max((each for each in compiled if each <= card.compute_capability), default=compiled[0])
+    runnable = [capability for capability in compiled if capability <= card.compute_capability]
+    code = max(runnable, default=compiled[0])
     # torch refuses a card that it has no code for, so claim the nearest that it has.
-    claimed = card.compute_capability if code <= card.compute_capability < code // 10 * 10 + 10 else code
+    has_code = code <= card.compute_capability and code // 10 == card.compute_capability // 10  # same major version
+    claimed = card.compute_capability if has_code else code
     os.environ.update(
         OOMDOC_CARD_COUNT=str(ranks.card_count()),
         OOMDOC_CARD_NAME=card.name,
@@ -50,6 +52,12 @@ def insert(card: Card) -> None:
 
 
 class VirtualMeter(Meter):
+    """Reads torch's allocator on the virtual device.
+
+    `VirtualEngine.open` makes one, after `prepare`. That starts CUDA, and so fixes the card for the life of the
+    process. It is then used as any `Meter` is.
+    """
+
     def __init__(self, card: Card, index: int = 0) -> None:
         insert(card)
         torch.cuda.init()
@@ -67,7 +75,8 @@ class VirtualMeter(Meter):
         return notes
 
     def explain(self, error: BaseException) -> str | None:
-        call, message = unsupported_call(), str(error)
+        call = unsupported_call()
+        message = str(error)
         if not call and _NO_DRIVER.search(message):
             call = "code that brings its own CUDA runtime, or calls one that torch does not use"
         if not call and "INTERNAL ASSERT" in message and shapes.READ_BACK in STORE.guesses.values():
@@ -76,5 +85,6 @@ class VirtualMeter(Meter):
 
 
 def unsupported_call() -> str | None:
+    """The name of a CUDA call that the device has refused, if there was one."""
     call = ctypes.c_char_p.in_dll(ctypes.CDLL(None), "oomdoc_unsupported_call").value
     return call.decode() if call else None

@@ -16,17 +16,16 @@ from oomdoc.engines.virtual.contents import STORE
 READ_BACK = "a count that a kernel returns"
 
 _expecting = threading.local()
-_forever: list[object] = []
+_kept_alive: list[object] = []
 
 
 def install() -> None:
     suppression = torch.library.Library("torchvision", "IMPL")
     suppression.impl("nms", _keep_every_box, "BackendSelect", with_keyset=True)
     callback = ctypes.CFUNCTYPE(None)(_on_read_back)
-    ctypes.c_void_p.in_dll(ctypes.CDLL(None), "oomdoc_on_read_back").value = ctypes.cast(
-        callback, ctypes.c_void_p
-    ).value
-    _forever.extend([suppression, callback])
+    device_hook = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "oomdoc_on_read_back")
+    device_hook.value = ctypes.cast(callback, ctypes.c_void_p).value
+    _kept_alive.extend([suppression, callback])
     patches.LBFGS_GATHER.wrap(_gather_and_note)
 
 
@@ -37,8 +36,9 @@ def _gather_and_note(gather: Kernel, optimizer: torch.optim.LBFGS) -> torch.Tens
 
 @contextlib.contextmanager
 def expecting_read_back() -> Iterator[None]:
-    """Around a read from the device that decides no shape."""
-    before, _expecting.read_back = getattr(_expecting, "read_back", False), True
+    """Mark the reads from the device inside it as deciding no shape, so that they are not reported as guesses."""
+    before = getattr(_expecting, "read_back", False)
+    _expecting.read_back = True
     try:
         yield
     finally:
@@ -51,7 +51,7 @@ def _on_read_back() -> None:
 
 
 def from_values(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
-    """`nonzero` and `unique`, which the CPU computes in place of the device."""
+    """Compute `nonzero` or `unique` on the CPU, in place of the device."""
     out = kwargs.get("out")
     if out is None:
         return STORE.shape_from_values(operation, args, kwargs)

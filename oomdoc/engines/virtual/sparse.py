@@ -33,7 +33,8 @@ def _refusing(operation: OpOverload, native: Kernel) -> Kernel:
 
 def _coalesce(tensor: torch.Tensor) -> torch.Tensor:
     indices, values = sparse_parts(tensor)
-    count, sparse_shape = indices.shape[1], tensor.shape[: len(indices)]
+    count = indices.shape[1]
+    sparse_shape = tensor.shape[: len(indices)]
     exact = STORE.is_certain(indices)
     if not exact:
         STORE.note_guess("coalesce")

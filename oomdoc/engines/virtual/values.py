@@ -44,6 +44,7 @@ def install() -> None:
 
 
 def _wrap(operation: OpOverload, native: Kernel) -> Kernel:
+    """Wrap a kernel in the handler for its kind of operation, and in the check of its indices if it has one."""
     name = operation.overloadpacket.__name__
     handler: Callable[..., Any] = _HANDLERS.get(name, _compute)
     if name in _RANKS:
@@ -51,7 +52,7 @@ def _wrap(operation: OpOverload, native: Kernel) -> Kernel:
     elif "unique" in name or name == "nonzero":
         handler = shapes.from_values
     elif NEVER_COMPUTED.search(name):
-        handler = _leave
+        handler = _forget_results
     elif handler is _compute and not policy.overwrites(operation):
         handler = _arithmetic
     has_bounds = name in bounds.LIMITS
@@ -70,7 +71,7 @@ def _on_the_cpu(operation: OpOverload) -> Kernel:
     return taking_numbers(operation, operation)
 
 
-def _leave(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
+def _forget_results(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
     result = native(*args, **kwargs)
     for tensor in tensors_in(result):
         contents.forget(tensor)
@@ -90,11 +91,12 @@ def _arithmetic(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -
 
 
 def _compute(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
+    """Run an operation on the device, and then either compute its values on the CPU or forget them."""
     inputs = tensors_in(args[1:] if policy.overwrites(operation) else args)
     states = [state_of(tensor) for tensor in inputs]
     result = native(*args, **kwargs)
     outputs = [tensor for tensor in tensors_in(result) if tensor.is_cuda]
-    if outputs and policy.is_worth_computing(operation, inputs, states, outputs, lambda each: each.is_cuda):
+    if outputs and policy.is_worth_computing(operation, inputs, states, outputs, lambda tensor: tensor.is_cuda):
         exact = all(state not in (None, Values.GUESSED) for state in states)
         try:
             _fill_in(operation, args, kwargs, outputs, exact)
@@ -107,6 +109,7 @@ def _compute(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> A
 
 
 def _fill_in(operation: OpOverload, args: Any, kwargs: Any, outputs: list[torch.Tensor], exact: bool) -> None:
+    """Compute the outputs' values on the CPU. Raises one of `CANNOT_COMPUTE` if it cannot."""
     mutates = schema_of(operation).is_mutable
     written = {id(tensor) for tensor in outputs} if policy.overwrites(operation) or not args else set()
     written.update(id(tensor) for tensor in tensors_in(list(kwargs.values())) if mutates)
@@ -116,14 +119,17 @@ def _fill_in(operation: OpOverload, args: Any, kwargs: Any, outputs: list[torch.
             state = state_of(tensor)
             if state is None and not is_integral(tensor):
                 raise TypeError("too little of the storage would be known")
-            exact &= state not in (None, Values.GUESSED)
+            if state in (None, Values.GUESSED):
+                exact = False
             written.discard(id(tensor))
 
     STORE.keep(operation, outputs, STORE.run_on_host(_on_the_cpu(operation), args, kwargs, written), exact)
 
 
 def _fill(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
-    tensor, value = args[0], args[1] if len(args) > 1 else 0
+    """Remember a fill of a whole storage as a constant, without writing it."""
+    tensor = args[0]
+    value = args[1] if len(args) > 1 else 0
     if isinstance(value, torch.Tensor) or in_plain_backward() or not contents.fills_its_storage(tensor):
         return _compute(operation, native, args, kwargs)
     contents.remember(tensor, Constant(value, tensor.dtype))
@@ -131,6 +137,7 @@ def _fill(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
 
 
 def _copy(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
+    """Carry values through a copy: to the host, from the host, or within the device."""
     target, source = args[:2]
     if not isinstance(source, torch.Tensor) or not target.numel():
         return _compute(operation, native, args, kwargs)
@@ -143,8 +150,10 @@ def _copy(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
         elif state and target.numel() <= MAX_INTEGERS:
             target.copy_(readable(source))
         elif target.numel() <= MAX_INTEGERS and not policy.is_packed(target):  # larger ones are fresh, and all zeros
-            small = storage_elements(source) <= MAX_FRESH_FLOATS
-            target.copy_(readable(source)) if small else make_up(target)
+            if storage_elements(source) <= MAX_FRESH_FLOATS:
+                target.copy_(readable(source))
+            else:
+                make_up(target)
         return target
     if not source.is_cuda and not any(args[2:]) and source.shape == target.shape and target.is_contiguous():
         # Such an upload allocates nothing on the device, but may convert gigabytes on the host.
@@ -165,7 +174,9 @@ def _equal(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any
 
 
 def _all_or_any(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
-    mask, mask_state, name = args[0], state_of(args[0]), operation.overloadpacket.__name__
+    mask = args[0]
+    mask_state = state_of(mask)
+    name = operation.overloadpacket.__name__
     result = _compute(operation, native, args, kwargs)
     if state_of(result) is None:
         STORE.guess_all_or_any(name, mask_state, result)
@@ -176,10 +187,11 @@ def _all_or_any(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -
 
 
 def _rank(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
+    """Run `topk`, `sort` or the like, with even picks if the scores are unknown."""
     scores = args[0]
     if state_of(scores) is not None or not scores.dim():
         return _compute(operation, native, args, kwargs)
-    result = _leave(operation, native, args, kwargs)
+    result = _forget_results(operation, native, args, kwargs)
     indices = tensors_in(result)[-1]
     if indices.dtype == torch.int64 and indices.numel() <= MAX_INTEGERS and contents.fills_its_storage(indices):
         STORE.guess_ranking(operation, args, kwargs, indices)
@@ -187,6 +199,7 @@ def _rank(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
 
 
 def _shape_through_item(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
+    """Run an operation that reads its result's size from a tensor, and note a guess if that tensor is not exact."""
     if not STORE.is_certain(args[0]) and kwargs.get("output_size") is None:
         STORE.note_guess(operation.overloadpacket.__name__)
     return _compute(operation, native, args, kwargs)
