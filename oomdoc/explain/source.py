@@ -37,7 +37,7 @@ _CONTROL_SHARE = 0.02
 _STRAY_CONTROL_CHARACTERS = 2
 
 _EXPECTED = "Give oomdoc an error message, a log, a PyTorch memory snapshot or an oomdoc record."
-_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _PICTURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"%PDF")
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _JSON = re.compile(r'\s*(?:\[\s*)?\{\s*"')

@@ -20,9 +20,7 @@ def migrated(record: Record, written: dict[str, Any]) -> Record:
     if "measured_with" not in written:
         record = _with_measuring_flags(record)
     if record.coverage and "reached_end" not in written["coverage"]:
-        record = _with_coverage_facts(record)
-    if not record.growing_lines:
-        record = _with_leaking_lines(record)
+        record = _with_leaking_lines(_with_coverage_facts(record))
     return record
 
 
@@ -84,7 +82,7 @@ def _with_coverage_facts(record: Record) -> Record:
 def _with_leaking_lines(record: Record) -> Record:
     """Fill in `growing_lines` from the findings, which alone held a leak in validation or in only some steps."""
     leaks = [finding for finding in record.findings if finding.kind == "leak"]
-    if record.command != "fit" or not leaks:
+    if record.growing_lines or not leaks:
         return record
     lines = tuple(LineUse(leak.file or "", leak.line or 0, leak.bytes or 0) for leak in leaks)
     return dataclasses.replace(record, growing_lines=lines)

@@ -102,7 +102,8 @@ class Runner:
             key = (dataclasses.replace(options, timeout_seconds=0), simulated)
             once = self._running.setdefault(key, threading.Lock())
         with once:
-            if key not in self._outcomes or (detailed and not self._outcomes[key].breakdown):
+            known = self._outcomes.get(key)
+            if not known or (detailed and not known.breakdown) or (snapshot and not known.snapshot):
                 self._outcomes[key] = self._run(trial, is_own_card=card is None)
             return self._outcomes[key]
 

@@ -9,7 +9,7 @@ from torch import nn
 from virtual_process import on_card
 
 from oomdoc.engines.virtual import runtime
-from oomdoc.engines.virtual.contents import STORE
+from oomdoc.engines.virtual import contents
 from oomdoc.record.cards import find_card
 from oomdoc.system.units import MIB
 
@@ -108,7 +108,7 @@ def test_linalg_succeeds_with_the_shapes_of_the_cpu(name):
         results, expected = function(unknown(*shape)), function(torch.eye(shape[-1]).expand(shape))
         assert [each.shape for each in results] == [each.shape for each in expected]
         backward(results)
-    assert not STORE.guesses
+    assert not contents.STORE.guesses
 
 
 @on_card()
@@ -120,7 +120,7 @@ def test_sparse_gradients_coalesce_as_on_the_cpu():
     optimizer.step()
     assert torch.equal(table.weight.grad.coalesce().indices().cpu()[0], words.unique())
     assert optimizer.state[table.weight]["exp_avg"].shape == table.weight.shape
-    assert not STORE.guesses
+    assert not contents.STORE.guesses
 
 
 @pytest.mark.skipif(torch.__version__ < "2.5", reason="cuDNN attention is opt-in before torch 2.5")

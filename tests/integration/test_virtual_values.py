@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from virtual_process import on_card
 
 from oomdoc.engines.virtual import runtime
-from oomdoc.engines.virtual.contents import STORE
+from oomdoc.engines.virtual import contents
 from oomdoc.record.cards import find_card
 from oomdoc.system.units import MIB
 
@@ -37,7 +37,7 @@ def unknown(*shape):
 def test_integers_are_as_on_the_cpu(program):
     numbers = torch.randint(50, (1000,))
     assert torch.equal(program(numbers.cuda()).cpu(), program(numbers))
-    assert not STORE.guesses
+    assert not contents.STORE.guesses
 
 
 @on_card()
@@ -87,9 +87,9 @@ def test_a_product_added_to_zeros_is_not_taken_for_zeros():
 def test_masks_too_large_to_compute():
     ones = torch.ones(8, 1, 4096, 4096, dtype=torch.bool, device="cuda")
     assert (ones.all(), ones.any(), torch.zeros_like(ones).all()) == (True, True, False)
-    assert not STORE.guesses
+    assert not contents.STORE.guesses
     ones.tril().all()
-    assert STORE.guesses
+    assert contents.STORE.guesses
 
 
 @on_card()
@@ -146,7 +146,7 @@ def test_made_up_values_print_download_and_pass_as_probabilities():
     assert str(torch.arange(3, device="cuda")) == "tensor([0, 1, 2], device='cuda:0')"
     assert unknown(3000, 3000).cpu().isfinite().all()
     assert torch.distributions.Categorical(probs=unknown(8, 5).softmax(-1)).sample().max() < 5
-    assert not STORE.guesses
+    assert not contents.STORE.guesses
 
 
 @on_card()
