@@ -83,10 +83,10 @@ class Watch:
 def watch(report: bool = True) -> Iterator[Watch]:
     """`oomdoc run` for a block of code, on this process's GPU. An exception passes through, after the report."""
     from oomdoc.reports.terminal import display
-    from oomdoc.trials.run.session import Block
+    from oomdoc.trials.run.session import WatchedBlock
 
     debug.start_logging()
-    block, result, error = Block(), Watch(), None
+    block, result, error = WatchedBlock(), Watch(), None
     try:
         yield result
     except BaseException as raised:

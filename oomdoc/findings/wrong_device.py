@@ -29,7 +29,7 @@ def seen_on(card: Record, own_index: int) -> Finding:
     )
 
 
-def foreseen(place: Place, loaded_bytes: int, ranks: int) -> Finding:
+def predicted_finding(place: Place, loaded_bytes: int, ranks: int) -> Finding:
     """Warn of a `torch.load` where only rank 0 was run, which cannot tell whether the others load the same file."""
     return Finding(
         "wrong_device",

@@ -15,7 +15,7 @@ from oomdoc.record.options import MAX_MICRO_BATCHES
 
 if TYPE_CHECKING:
     from oomdoc.jobs.command.fix_points import FixPoints
-    from oomdoc.jobs.model.placing import Setup
+    from oomdoc.jobs.model.placing import PlacedModel
 
 
 _INTRUSIVENESS_WHERE_EXACT = 25  # without BatchNorm the results are the same, so it ranks before mixed precision
@@ -54,7 +54,7 @@ class Accumulation(Fix):
             code=Code(loop={"micro_batches": parts, "micro_batch": micro_batch}),
         )
 
-    def before_placing(self, setup: "Setup") -> None:
+    def before_placing(self, setup: "PlacedModel") -> None:
         setup.micro_batches = setup.options.accumulate
 
     def for_script(self, variant: Edit, context: FixContext) -> Edit | None:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from oomdoc.jobs.command.fix_points import FixPoints
-    from oomdoc.jobs.model.placing import Setup
+    from oomdoc.jobs.model.placing import PlacedModel
 
 
 _FOR_BLOCKS = """\
@@ -65,7 +65,7 @@ class Checkpointing(Fix):
         price = "slower; BatchNorm updates twice" if plan.has_batch_norm else "slower"
         return [Edit("checkpointing", "checkpointing", {self.option: plan.blocks}, price, code)]
 
-    def before_placing(self, setup: "Setup") -> None:
+    def before_placing(self, setup: "PlacedModel") -> None:
         choices = setup.options.checkpoint
         if choices == ("auto",) and not setup.plan.blocks:
             raise UsageError("--checkpoint auto found no repeated blocks. Name a class or module of the model instead.")

@@ -14,7 +14,7 @@ from oomdoc.system.errors import UsageError
 
 if TYPE_CHECKING:
     from oomdoc.jobs.command.fix_points import FixPoints
-    from oomdoc.jobs.model.placing import Setup
+    from oomdoc.jobs.model.placing import PlacedModel
 
 
 class ChunkedLoss(Fix):
@@ -30,7 +30,7 @@ class ChunkedLoss(Fix):
         code = once(inspect.getsource(chunk_loss), "chunk_loss(model)")
         return [Edit("chunked_loss", "a chunked loss", {self.option: True}, "a little slower", code)]
 
-    def before_placing(self, setup: "Setup") -> None:
+    def before_placing(self, setup: "PlacedModel") -> None:
         if not setup.plan.predicts_next_token:
             raise UsageError(
                 "--chunked-loss needs a transformers model that predicts the next token and is given labels, "

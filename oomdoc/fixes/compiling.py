@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 from oomdoc.fixes.fix import Fix
 
 if TYPE_CHECKING:
-    from oomdoc.jobs.model.placing import Setup
+    from oomdoc.jobs.model.placing import PlacedModel
 
 
 class Compiling(Fix):
     option = "compile"
     intrusiveness = 80
 
-    def after_placing(self, setup: "Setup") -> None:
+    def after_placing(self, setup: "PlacedModel") -> None:
         import torch
 
         model: Any = setup.model

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from oomdoc.engines.meter import Meter
     from oomdoc.jobs.command.fix_points import FixPoints
-    from oomdoc.jobs.model.placing import Setup
+    from oomdoc.jobs.model.placing import PlacedModel
 
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -122,10 +122,10 @@ class Fix:
     def on_device(self, meter: "Meter") -> None:
         """Set up the allocator, before anything is allocated."""
 
-    def before_placing(self, setup: "Setup") -> None:
+    def before_placing(self, setup: "PlacedModel") -> None:
         """Change the model, or how it will be placed, while it is still on the CPU."""
 
-    def after_placing(self, setup: "Setup") -> None:
+    def after_placing(self, setup: "PlacedModel") -> None:
         """Change the model on the card, before the optimizer is made."""
 
     def on_optimizer(self, optimizer: "torch.optim.Optimizer") -> None:

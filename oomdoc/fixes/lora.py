@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from oomdoc.jobs.command.fix_points import FixPoints
-    from oomdoc.jobs.model.placing import Setup
+    from oomdoc.jobs.model.placing import PlacedModel
 
 
 USUAL_RANK = 16  # a common choice in fine-tuning recipes
@@ -42,11 +42,11 @@ class Lora(Fix):
         )
         return [Edit("lora", "LoRA", {self.option: USUAL_RANK}, "trains only adapters", code)]
 
-    def before_placing(self, setup: "Setup") -> None:
+    def before_placing(self, setup: "PlacedModel") -> None:
         if setup.options.fsdp:  # which shards the model as it places it, and wants one dtype
             add_lora(setup.model, setup.options.lora or USUAL_RANK, setup.options.lora_targets, in_fp32=False)
 
-    def after_placing(self, setup: "Setup") -> None:
+    def after_placing(self, setup: "PlacedModel") -> None:
         if not setup.options.fsdp:
             add_lora(setup.model, setup.options.lora or USUAL_RANK, setup.options.lora_targets)
 

@@ -12,7 +12,7 @@ from oomdoc.jobs.plan import Plan
 
 if TYPE_CHECKING:
     from oomdoc.jobs.command.fix_points import FixPoints
-    from oomdoc.jobs.model.placing import Setup
+    from oomdoc.jobs.model.placing import PlacedModel
 
 
 # The names of scripts' switches: those that take a boolean, and those that take the name of a precision.
@@ -55,7 +55,7 @@ class Precision(Fix):
             loop["scaler"] = "scaler"
         return [Edit("mixed_precision", "mixed precision", {self.option: f"amp-{half}"}, price, Code(loop=loop))]
 
-    def before_placing(self, setup: "Setup") -> None:
+    def before_placing(self, setup: "PlacedModel") -> None:
         import torch
 
         is_mixed, _, half = (setup.options.precision or "").rpartition("-")

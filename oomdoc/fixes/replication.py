@@ -6,14 +6,14 @@ from oomdoc.fixes.fix import Fix
 from oomdoc.system.errors import UsageError
 
 if TYPE_CHECKING:
-    from oomdoc.jobs.model.placing import Setup
+    from oomdoc.jobs.model.placing import PlacedModel
 
 
 class Replication(Fix):
     option = "ddp"
     intrusiveness = 90
 
-    def after_placing(self, setup: "Setup") -> None:
+    def after_placing(self, setup: "PlacedModel") -> None:
         import torch
         from torch.nn.parallel import DistributedDataParallel
 

@@ -14,7 +14,7 @@ from oomdoc.system.errors import UsageError
 if TYPE_CHECKING:
     from torch import nn
 
-    from oomdoc.jobs.model.placing import Setup
+    from oomdoc.jobs.model.placing import PlacedModel
     from oomdoc.watcher.attribution.recorder import Recorder
 
 
@@ -47,7 +47,7 @@ class Sharding(Fix):
             if cards > ranks and whole_bytes / cards < room_bytes
         ]
 
-    def before_placing(self, setup: "Setup") -> None:
+    def before_placing(self, setup: "PlacedModel") -> None:
         """Place and shard one unit at a time, so that the model is never whole on the card."""
         import torch
         from torch.distributed.device_mesh import init_device_mesh

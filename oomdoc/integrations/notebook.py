@@ -9,7 +9,7 @@ from oomdoc.reports.terminal import display
 from oomdoc.system.units import MIB, format_bytes
 
 if TYPE_CHECKING:
-    from oomdoc.trials.run.session import Block
+    from oomdoc.trials.run.session import WatchedBlock
 
 
 _NOTABLE_RELEASE_BYTES = MIB  # a judgement: less is not worth a line of output
@@ -18,13 +18,13 @@ _NOTABLE_RELEASE_BYTES = MIB  # a judgement: less is not worth a line of output
 class _Extension:
     """Watches each cell, and reports on one that runs out of memory.
 
-    `load` makes one, and IPython calls `before_cell` and `after_cell` round each cell. The cell's `Block` starts as
-    soon as CUDA has, which may be in the middle of the cell or never.
+    `load` makes one, and IPython calls `before_cell` and `after_cell` round each cell. The cell's `WatchedBlock` starts
+    as soon as CUDA has, which may be in the middle of the cell or never.
     """
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._block: Block | None = None
+        self._block: WatchedBlock | None = None
         self._in_cell = False
         self._is_waiting = False  # for CUDA to start
 
@@ -39,9 +39,9 @@ class _Extension:
     def _start(self) -> None:
         self._is_waiting = False
         if self._in_cell and not self._block:
-            from oomdoc.trials.run.session import Block
+            from oomdoc.trials.run.session import WatchedBlock
 
-            self._block = Block()
+            self._block = WatchedBlock()
 
     def after_cell(self, result: Any = None) -> None:
         from oomdoc.watcher.failures import out_of_memory_in

@@ -17,7 +17,7 @@ from oomdoc.system.errors import UsageError
 from oomdoc.system.units import MIB, format_bytes, parse_bytes
 
 if TYPE_CHECKING:
-    from oomdoc.trials.run.session import Block
+    from oomdoc.trials.run.session import WatchedBlock
 
 _NO_GPU = f"{MARKER} needs a GPU. To simulate one: pytest --oomdoc-gpu 'RTX 3090'"
 _NOT_TENSORS = ("workspace", "cache", "context")
@@ -27,7 +27,7 @@ _NOTABLE_FOREIGN_BYTES = MIB  # a judgement: if other tests left less, a failure
 
 @dataclasses.dataclass
 class _Watched:
-    block: "Block"
+    block: "WatchedBlock"
     limit_bytes: int
     foreign_bytes: int  # what other tests and their fixtures hold
 
@@ -35,9 +35,9 @@ class _Watched:
 class Limits:
     """The pytest plugin that holds marked tests to their limits.
 
-    pytest_plugin.py registers one after collection, if a marked test is to run in this process. It starts a `Block`
-    before such a test's fixtures are set up, and judges the peak after the test's call. It also notes what every
-    fixture allocates, so that a test is charged for those that it uses and for no others.
+    pytest_plugin.py registers one after collection, if a marked test is to run in this process. It starts a
+    `WatchedBlock` before such a test's fixtures are set up, and judges the peak after the test's call. It also notes
+    what every fixture allocates, so that a test is charged for those that it uses and for no others.
     """
 
     def __init__(self) -> None:
@@ -65,7 +65,7 @@ class Limits:
         if not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason=_NO_GPU))
             return
-        from oomdoc.trials.run.session import Block
+        from oomdoc.trials.run.session import WatchedBlock
 
         for name in _POSTMORTEM:  # the last failure's traceback holds its tensors
             vars(sys).pop(name, None)
@@ -73,7 +73,7 @@ class Limits:
         torch.cuda.empty_cache()
         used = getattr(item, "fixturenames", ())
         own_bytes = sum(size for fixture, size in self._fixture_bytes.items() if fixture.argname in used)
-        self._watched = _Watched(Block(), limit_bytes, foreign_bytes=max(0, _allocated_bytes() - own_bytes))
+        self._watched = _Watched(WatchedBlock(), limit_bytes, foreign_bytes=max(0, _allocated_bytes() - own_bytes))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -130,7 +130,7 @@ def _tensor_bytes(record: Record) -> int:
     return max(at_the_peak, (record.peak and record.peak.tensor_bytes) or 0)
 
 
-def _explain_if_out_of_memory(item: pytest.Item, block: "Block", error: BaseException) -> None:
+def _explain_if_out_of_memory(item: pytest.Item, block: "WatchedBlock", error: BaseException) -> None:
     from oomdoc.watcher.failures import out_of_memory_in
 
     if not out_of_memory_in(error):

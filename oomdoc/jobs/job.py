@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from oomdoc.engines.meter import Meter
     from oomdoc.jobs.command.fix_points import FixPoints
     from oomdoc.jobs.command.plan import ScriptOptions
-    from oomdoc.jobs.model.placing import Setup
+    from oomdoc.jobs.model.placing import PlacedModel
     from oomdoc.jobs.stop_rule import StopRule
     from oomdoc.watcher.steps.tracker import StepTracker
     from oomdoc.watcher.watcher import Watcher
@@ -37,8 +37,8 @@ class FixEffect(Protocol):
 
     def is_on(self, options: Options) -> bool: ...
     def on_device(self, meter: "Meter") -> None: ...
-    def before_placing(self, setup: "Setup") -> None: ...
-    def after_placing(self, setup: "Setup") -> None: ...
+    def before_placing(self, setup: "PlacedModel") -> None: ...
+    def after_placing(self, setup: "PlacedModel") -> None: ...
     def on_optimizer(self, optimizer: "torch.optim.Optimizer") -> None: ...
     def on_script(self, script: "FixPoints", options: "ScriptOptions", plan: Plan) -> None: ...
 
@@ -63,7 +63,7 @@ class RunSummary:
     plan: Plan | None = None  # from the first trial
     coverage: Coverage | None = None
     input_bytes: int = 0  # of one batch
-    lapse: str | None = None  # why a run that ended well says nothing about the job that was planned
+    why_invalid: str | None = None  # why a run that ended well says nothing about the job that was planned
     notes: tuple[str, ...] = ()
 
 

@@ -81,7 +81,7 @@ class FixedDraw:
     file: str
     line: int
     share: float  # of its range
-    detours: tuple[float, ...] = ()  # shares that lead through other layers
+    other_path_shares: tuple[float, ...] = ()  # shares that lead through other layers
 
 
 @dataclass(frozen=True)

@@ -209,7 +209,7 @@ class Devices(contextlib.ExitStack):
             return
         self._real, self._real_card = real, measured(survey).real_card
         assert self._real_card
-        real.keep_within(self._real_card)
+        real.use_card(self._real_card)
         self.choice = dataclasses.replace(self.choice, index=self._real_card.index)
         self.notes += notes_on(self._real_card)
         self._use(capped(self._real_card.card, self.choice.cap_bytes))

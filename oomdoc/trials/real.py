@@ -26,7 +26,7 @@ class RealRunner(Runner):
     """A runner on a real card.
 
     `Devices` makes it and, where it can, sets `twin`: a runner on a virtual card of the same size and kind. It calls
-    `survey`, and `keep_within` with the card found, before any trial. A hopeless trial is answered by the twin.
+    `survey`, and `use_card` with the card found, before any trial. A hopeless trial is answered by the twin.
     """
 
     twin: Runner | None = None
@@ -39,7 +39,7 @@ class RealRunner(Runner):
             return self.survey(options, follows_script=False)
         return outcome
 
-    def keep_within(self, real: RealCard) -> None:
+    def use_card(self, real: RealCard) -> None:
         """Use the card that the survey found: its index, what others hold of it now, and the cap that it needs."""
         self.device_index = real.index
         self.others_at_start_bytes = real.card.other_processes_bytes

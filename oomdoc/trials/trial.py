@@ -116,8 +116,8 @@ class Trial:
         if not error:
             meter.end_step()
         summary = self._run.summary(has_finished, excuse)
-        if outcome.fits and summary.lapse:
-            return Outcome(MEMORY if meter.stats()["num_ooms"] else MODEL, summary.lapse)
+        if outcome.fits and summary.why_invalid:
+            return Outcome(MEMORY if meter.stats()["num_ooms"] else MODEL, summary.why_invalid)
         outcome = dataclasses.replace(
             self._with_figures(outcome),
             plan=summary.plan,

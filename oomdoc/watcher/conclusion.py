@@ -31,7 +31,7 @@ _NOTABLE_HOLDER_SHARE = 0.01  # of the peak, as in holders/owners.py
 _MAX_SHOWN = 3  # operands of a failure, and tensors that were larger than usual. Chosen to keep the report short
 
 
-class Stretch:
+class WatchedSpan:
     """A part of a run that gets a record of its own, as a `watch()` block under `run` does.
 
     `Session.start_stretch` makes one as the block begins. It is passed to `conclude` for the block's record, and
@@ -55,7 +55,7 @@ def conclude(
     target: str,
     ended: str,
     error: BaseException | None,
-    stretch: Stretch | None = None,
+    span: WatchedSpan | None = None,
     was_caught: bool = False,
 ) -> tuple[Case, History]:
     """Take the watcher's last look, and gather all that is known of the job at its failure or its peak.
@@ -66,7 +66,7 @@ def conclude(
     error = failures.out_of_memory_in(error) or error
     history = watcher.finish(error, was_caught)
     meter = watcher.meter
-    seen = watcher.seen.since(stretch.bookmark) if stretch else watcher.seen
+    seen = watcher.seen.since(span.bookmark) if span else watcher.seen
     failure = fragments = failed_at = None
     if error and kind in (MEMORY, INDEX):
         failure = dataclasses.replace(failures.failure_of(error), step=seen.steps + 1)
@@ -76,12 +76,12 @@ def conclude(
         holders = _with_garbage(watcher.holders_at_failure, seen, parts)
         fragments = _fragments(history, failed_at, failure)
     else:
-        capture = stretch.peak_capture if stretch else watcher.peak_captures[0]
+        capture = span.peak_capture if span else watcher.peak_captures[0]
         capture.capture(history, None, always=not capture.parts)
         parts = capture.breakdown(meter.context_bytes())
         holders = capture.holders
     need = Need(history, meter, device.usable_bytes or parts.peak.reserved_bytes, failed_at)
-    if not failure and not stretch:
+    if not failure and not span:
         parts = dataclasses.replace(parts, peak=need.added_to(parts.peak))
     can_be_narrow = device.index is None and device.usable_bytes and (not failure or failed_at is not None)
     case = Case(

@@ -9,7 +9,7 @@ from oomdoc.record.schema import LineUse
 from oomdoc.system.frames import Place
 from oomdoc.system.units import MIB, Shape, format_shape
 from oomdoc.watcher.evidence import Request
-from oomdoc.watcher.steps.growth import Thinned
+from oomdoc.watcher.steps.growth import BoundedSeries
 
 MIN_NEEDLESS_BYTES = 16 * MIB  # a smaller needless graph is worth neither following nor reporting
 MAX_SITES = 64  # loops, or places that call a model. It bounds the cost where every step has a new stack
@@ -38,7 +38,7 @@ class Loop:
     steps: int = 0
     projected_bytes: int = 0  # what its leak would add in the steps that a trial left out
     last_look_step: int = 0  # after which the watcher last looked at who holds the memory
-    resting: Thinned = field(default_factory=Thinned)
+    resting: BoundedSeries = field(default_factory=BoundedSeries)
     recent_inputs: deque[StepInput] = field(default_factory=lambda: deque(maxlen=_MAX_RECENT_INPUTS))
     # The last inputs that set a new peak, each with that peak and the bytes at rest.
     record_inputs: deque[tuple[StepInput, int, int]] = field(default_factory=lambda: deque(maxlen=_MAX_RECORD_INPUTS))
@@ -188,7 +188,7 @@ class Observations:
     is_validating: bool = False
     last_resting_bytes: int = 0
     # The memory at rest, and when backward starts.
-    over_steps: Thinned = field(default_factory=lambda: Thinned(_MAX_CHART_POINTS))
+    over_steps: BoundedSeries = field(default_factory=lambda: BoundedSeries(_MAX_CHART_POINTS))
     loops: dict[object, Loop] = field(default_factory=dict)
     forward_sites: dict[object, ForwardSite] = field(default_factory=dict)
     open_input: tuple[Loop | None, StepInput] | None = None  # of the step that has not ended

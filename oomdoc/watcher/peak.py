@@ -20,7 +20,7 @@ FindHolders = Callable[[int], tuple[Holder, ...]]  # of the blocks that were ali
 class PeakCapture:
     """The highest peak since `first_clock`, with its breakdown and holders.
 
-    `Watcher` makes one for the run, and one for each `Stretch`. It calls `note` at each reading of the peaks, and
+    `Watcher` makes one for the run, and one for each `WatchedSpan`. It calls `note` at each reading of the peaks, and
     `capture` when it has a snapshot. `conclude` calls `capture` once more, and then `breakdown`.
     """
 

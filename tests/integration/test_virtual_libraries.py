@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from virtual_process import on_card
 
-from oomdoc.engines.virtual import runtime
-from oomdoc.engines.virtual import contents
+from oomdoc.engines.virtual import contents, runtime
 from oomdoc.record.cards import find_card
 from oomdoc.system.units import MIB
 

@@ -7,8 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from virtual_process import on_card
 
-from oomdoc.engines.virtual import runtime
-from oomdoc.engines.virtual import contents
+from oomdoc.engines.virtual import contents, runtime
 from oomdoc.record.cards import find_card
 from oomdoc.system.units import MIB
 

@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oomdoc.system.units import MIB
-from oomdoc.watcher.steps.growth import Thinned, growth_of
+from oomdoc.watcher.steps.growth import BoundedSeries, growth_of
 
 BASE = 500 * MIB
 
 
 def growth(levels_mib):
-    series = Thinned()
+    series = BoundedSeries()
     for step, level in enumerate(levels_mib, 1):
         series.add(step, BASE + int(level * MIB), BASE + int(level * MIB))
     return growth_of(series.points)
@@ -55,7 +55,7 @@ def test_healthy(levels):
 
 @given(st.lists(st.integers(0, 10**9), min_size=1, max_size=300))
 def test_thinning_is_bounded_and_keeps_the_extremes(values):
-    series = Thinned(16)
+    series = BoundedSeries(16)
     for step, value in enumerate(values):
         series.add(step, value, value)
     assert len(series.points) <= 16

@@ -73,7 +73,7 @@ def test_a_twin_keeps_the_drivers_figures_and_borrows_the_rest():
     ],
 )
 def test_who_makes_a_card_shared(used_mib, withheld_mib, others, job_pids, is_shared):
-    books = sharing.Books(
+    books = sharing.CardReading(
         total_bytes=8192 * MIB,
         free_bytes=(8192 - 100 - used_mib - withheld_mib) * MIB,
         own_bytes=100 * MIB,

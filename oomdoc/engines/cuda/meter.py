@@ -100,11 +100,11 @@ class CudaMeter(Meter):
         is_plausible = 0 <= grown_bytes < _IMPLAUSIBLE_CONTEXTS * estimate_bytes  # or else others grew or shrank too
         return grown_bytes if is_plausible else estimate_bytes
 
-    def _reading(self) -> sharing.Books:
+    def _reading(self) -> sharing.CardReading:
         free_bytes, total_bytes = torch.cuda.mem_get_info(self.index)  # which creates the context, if there is none
         usage = self._usage()
         own_pid = self._own_pid(usage)
-        return sharing.Books(
+        return sharing.CardReading(
             total_bytes=total_bytes,
             free_bytes=free_bytes,
             own_bytes=torch.cuda.memory_reserved(self.index) + self.context_bytes(),
@@ -145,7 +145,7 @@ class CudaMeter(Meter):
             peak_has_tuning=peak_has_tuning,
         )
 
-    def _staying_bytes(self, reading: sharing.Books) -> int:
+    def _staying_bytes(self, reading: sharing.CardReading) -> int:
         """What others held both at the start and now, and so presumably at the peak."""
         before = {process.pid: process.bytes or 0 for process in self._usage_at_start.processes}
         return sum(min(process.bytes or 0, before.get(process.pid, 0)) for process in reading.others)

@@ -18,7 +18,7 @@ _LEAST_HOST_BYTES = GIB
 
 
 @dataclass(frozen=True)
-class Books:
+class CardReading:
     """One reading of how a card's memory is divided between this process, others and the driver."""
 
     total_bytes: int

@@ -98,7 +98,7 @@ class ScriptRun:
             plan=None if self._context.plan else self._new_plan(has_finished, ends_in_error=bool(excuse)),
             coverage=coverage_of(self._passes, self._loaders, has_finished, excuse),
             input_bytes=self._main_model.input_bytes,
-            lapse=self._lapse(),
+            why_invalid=self._why_invalid(),
             notes=tuple(left_out_notes()),
         )
 
@@ -127,7 +127,7 @@ class ScriptRun:
 
         return self._start_finder.each_statement(is_untouched)
 
-    def _lapse(self) -> str | None:
+    def _why_invalid(self) -> str | None:
         """Why this run does not stand for the job that was planned, if it does not."""
         plan, script = self._context.plan, self._script_plan
         if plan and plan.stop_point.trains and not self._context.stop_rule.steps:

@@ -7,7 +7,7 @@ from torch import nn
 
 from oomdoc.jobs.job import RunSummary, TrialContext
 from oomdoc.jobs.model.loading.target import Target
-from oomdoc.jobs.model.placing import Setup
+from oomdoc.jobs.model.placing import PlacedModel
 from oomdoc.jobs.model.planning import make_plan
 from oomdoc.jobs.model.random_draws import seed_everything
 from oomdoc.jobs.model.random_paths import largest_paths
@@ -46,7 +46,7 @@ class ModelRun:
         tracker.declare_loop(model)
         recorder = watcher.recorder if watcher else None
         self._step = step_for(
-            Setup(target, model, context.options, context.plan, tracker.meter, recorder, context.fixes)
+            PlacedModel(target, model, context.options, context.plan, tracker.meter, recorder, context.fixes)
         )
         optimizers = self._step.optimizers
         if watcher:

@@ -22,8 +22,8 @@ from oomdoc.watcher.attribution.recorder import Recorder
 class PlacingEffect(Protocol):
     """The part of a fix that changes a model, before and after its move to the device, or its optimizer."""
 
-    def before_placing(self, setup: "Setup") -> None: ...
-    def after_placing(self, setup: "Setup") -> None: ...
+    def before_placing(self, setup: "PlacedModel") -> None: ...
+    def after_placing(self, setup: "PlacedModel") -> None: ...
     def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None: ...
 
 
@@ -39,7 +39,7 @@ class WholeStep(nn.Module):
         return self._function(self.model, batch)
 
 
-class Setup:
+class PlacedModel:
     """Places a model on the device, and then builds its batches and calls it.
 
     `make_plan` and `ModelRun.run` each make one. The constructor calls the fixes' `before_placing`, moves the model,

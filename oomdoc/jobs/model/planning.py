@@ -21,7 +21,7 @@ from oomdoc.jobs.model.inputs.hosting import hosting_notes, left_on_host
 from oomdoc.jobs.model.inputs.layouts import batch_layouts, forward_layouts, named_parameters
 from oomdoc.jobs.model.libraries.traits import check_suits, with_traits
 from oomdoc.jobs.model.loading.target import Target
-from oomdoc.jobs.model.placing import Setup
+from oomdoc.jobs.model.placing import PlacedModel
 from oomdoc.jobs.model.random_paths import RandomPaths, count_detours
 from oomdoc.jobs.model.steps import Step, step_for
 from oomdoc.jobs.model.unreached_parts import ReachedWeights
@@ -47,7 +47,7 @@ def make_plan(target: Target, model: nn.Module, options: Options, meter: Meter) 
     quantization = check_suits(target, model, options)
     # Any kind of quantisation takes the same inputs, and this one leaves the most room on a real card.
     plain = dataclasses.replace(plain, quantize="nf4" if quantization else UNQUANTIZED)
-    step = step_for(Setup(target, model, plain, Plan(), meter))
+    step = step_for(PlacedModel(target, model, plain, Plan(), meter))
     savings = _SavingsInUse()
     reached = ReachedWeights(type(model) if target.feed else None)
     with RandomPaths(model) as random_paths:

@@ -68,7 +68,7 @@ class RandomPaths:
 
 def count_detours(plan: Plan) -> int:
     """How many steps a trial spends on paths through other layers, before it takes the largest."""
-    return max((len(draw.detours) for draw in plan.fixed_draws), default=0)
+    return max((len(draw.other_path_shares) for draw in plan.fixed_draws), default=0)
 
 
 def largest_paths(model: nn.Module, plan: Plan) -> Iterator[None]:
@@ -82,8 +82,12 @@ def largest_paths(model: nn.Module, plan: Plan) -> Iterator[None]:
     if largest:
         draws.install(model)
     for turn in itertools.count():
-        detours = {(draw.file, draw.line): draw.detours[turn] for draw in plan.fixed_draws if turn < len(draw.detours)}
-        draws.shares = largest | detours
+        other_path_shares = {
+            (draw.file, draw.line): draw.other_path_shares[turn]
+            for draw in plan.fixed_draws
+            if turn < len(draw.other_path_shares)
+        }
+        draws.shares = largest | other_path_shares
         yield
 
 
@@ -128,10 +132,10 @@ class _Search:
             if len(paths) < 2:
                 continue
             share = max(paths, key=lambda option: paths[option].elements_made)
-            detours = _detours(paths, share)
+            other_path_shares = _detours(paths, share)
             shares[place] = share  # even if it changes nothing, so that the next comparison is a fair one
-            if detours or min(costs) < (1 - _SAME_COST_SHARE) * max(costs):
-                fixed.append(FixedDraw(*place, share, detours))
+            if other_path_shares or min(costs) < (1 - _SAME_COST_SHARE) * max(costs):
+                fixed.append(FixedDraw(*place, share, other_path_shares))
         return tuple(fixed)
 
     def is_steady(self, fixed: tuple[FixedDraw, ...]) -> bool:
@@ -179,12 +183,12 @@ class _Search:
 def _detours(paths: dict[float, Attempt], largest: float) -> tuple[float, ...]:
     """The shares whose paths go through layers that the largest path does not."""
     reached = set(paths[largest].layers_done)
-    detours = []
+    other_path_shares = []
     for share, attempt in paths.items():
         if not attempt.layers_done <= reached:
             reached |= attempt.layers_done
-            detours.append(share)
-    return tuple(detours)
+            other_path_shares.append(share)
+    return tuple(other_path_shares)
 
 
 def _generator_states() -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from oomdoc.jobs.model.generation import generate
 from oomdoc.jobs.model.libraries import lightning
 from oomdoc.jobs.model.losses import guess_loss, leaves_unused, shape_of, stated_loss
 from oomdoc.jobs.model.optimizers import choose_optimizers
-from oomdoc.jobs.model.placing import Setup
+from oomdoc.jobs.model.placing import PlacedModel
 from oomdoc.jobs.plan import Plan, Size
 from oomdoc.system.errors import models_fault
 
@@ -30,7 +30,7 @@ class Step(abc.ABC):
 
     wants_gradients = False
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: PlacedModel) -> None:
         self.setup = setup
         self.steps = 0
         self.input_bytes = 0
@@ -125,7 +125,7 @@ class Training(Step):
 
     wants_gradients = True
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: PlacedModel) -> None:
         self._optimizer_steps = 0
         super().__init__(setup)
         # A low first scale, so that no step is lost to finding it.
@@ -168,7 +168,7 @@ class Training(Step):
         self._scaler.update()
 
 
-def step_for(setup: Setup) -> Step:
+def step_for(setup: PlacedModel) -> Step:
     if setup.options.generate:
         return Generation(setup)
     return Inference(setup) if setup.options.inference else Training(setup)

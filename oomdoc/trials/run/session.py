@@ -26,7 +26,7 @@ from oomdoc.system.files import write_atomically
 from oomdoc.system.units import MIB, format_bytes
 from oomdoc.trials.run.cards import with_other_cards
 from oomdoc.watcher.cards import OtherCards
-from oomdoc.watcher.conclusion import Stretch, conclude
+from oomdoc.watcher.conclusion import WatchedSpan, conclude
 from oomdoc.watcher.failures import out_of_memory_in
 from oomdoc.watcher.observations import Loop
 from oomdoc.watcher.stack_sampling import StackSampling
@@ -42,8 +42,8 @@ _active: "Session | None" = None
 class Session(StepListener):
     """A tracker and a watcher for this process, on the card of a `Choice`.
 
-    `run`'s process makes one as CUDA starts, and a `Block` makes one if there is none. A process has one at a time.
-    `record` may be asked at any point, and `stop` undoes the patches.
+    `run`'s process makes one as CUDA starts, and a `WatchedBlock` makes one if there is none. A process has one at a
+    time. `record` may be asked at any point, and `stop` undoes the patches.
     """
 
     def __init__(
@@ -75,12 +75,12 @@ class Session(StepListener):
         ended: str,
         error: BaseException | None,
         snapshot_path: Path | None = None,
-        stretch: Stretch | None = None,
+        span: WatchedSpan | None = None,
     ) -> Record:
         meter = self._watcher.meter
         real = meter.describe()
         device = self._choice.device_as_found(real, meter.index)
-        case, history = conclude(self._watcher, self._choice.engine.name, device, target, ended, error, stretch)
+        case, history = conclude(self._watcher, self._choice.engine.name, device, target, ended, error, span)
         if snapshot_path:
             write_atomically(snapshot_path, pickle.dumps(history.snapshot))
         record = record_of(dataclasses.replace(case, real_card=real))
@@ -90,8 +90,8 @@ class Session(StepListener):
         uses = self._other_cards.uses(int(failed_card[1]) if failed_card else None)
         return _with_foreseen_faults(with_other_cards(record, meter.index, uses, self._choice))
 
-    def start_stretch(self) -> Stretch:
-        return Stretch(self._watcher)
+    def start_span(self) -> WatchedSpan:
+        return WatchedSpan(self._watcher)
 
     def _open_card(self, index: int) -> Meter:
         choice = self._choice
@@ -105,11 +105,11 @@ class Session(StepListener):
         _active = None
 
 
-class Block:
+class WatchedBlock:
     """Watches this process's GPU from now until `finish`, which gives the record, or `stop`.
 
     `oomdoc.watch`, the notebook extension and the pytest plugin make one for each block, cell or test. If a session is
-    running, as under `oomdoc run`, the block takes a stretch of it. Otherwise it starts and stops one of its own.
+    running, as under `oomdoc run`, the block takes a span of it. Otherwise it starts and stops one of its own.
     """
 
     def __init__(self) -> None:
@@ -119,7 +119,7 @@ class Block:
                 "script and simulate it: oomdoc run train.py"
             )
         torch.cuda.init()
-        self._stretch = _active.start_stretch() if _active else None
+        self._span = _active.start_span() if _active else None
         self._session = _active or _own_session()
 
     def finish(self, error: BaseException | None) -> Record:
@@ -130,13 +130,13 @@ class Block:
         else:
             ended = "error"
         try:
-            return self._session.record("the watched code", ended, error, stretch=self._stretch)
+            return self._session.record("the watched code", ended, error, span=self._span)
         finally:
             self.stop()
 
     def stop(self) -> None:
-        if self._stretch:
-            self._stretch.close()
+        if self._span:
+            self._span.close()
         else:
             self._session.stop()
 
@@ -154,11 +154,11 @@ def _machine_notes(record: Record, real: RealCard | None) -> list[str]:
 def _with_foreseen_faults(record: Record) -> Record:
     """Add a finding for the largest load that all the real ranks would put on one card, where one is simulated."""
     count = ranks.simulated_ranks() or 1
-    foreseen = []
+    predicted = []
     for place, loaded_bytes in ranks.loaded_bytes.most_common(1):
         if loaded_bytes >= _NOTABLE_LOAD_BYTES and count > 1:
-            foreseen.append(wrong_device.foreseen(place, loaded_bytes, count))
-    return dataclasses.replace(record, findings=ranked([*record.findings, *foreseen]))
+            predicted.append(wrong_device.predicted_finding(place, loaded_bytes, count))
+    return dataclasses.replace(record, findings=ranked([*record.findings, *predicted]))
 
 
 def _own_session() -> Session:

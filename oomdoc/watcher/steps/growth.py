@@ -26,7 +26,7 @@ class Point(NamedTuple):
     high_bytes: int
 
 
-class Thinned:
+class BoundedSeries:
     """A series of any length in bounded memory: when it is full, neighbours merge and keep their extremes.
 
     Each `Loop` has one, as do the `Observations`. `StepTracker` calls `add` as each step ends; others read `points`.
@@ -50,9 +50,9 @@ class Thinned:
         self.points.append(point)
         self._in_last = 1
 
-    def after(self, step: int) -> "Thinned":
+    def after(self, step: int) -> "BoundedSeries":
         """A series of the points after a step, with their steps counted from there."""
-        later = Thinned(self._max_points)
+        later = BoundedSeries(self._max_points)
         later.points = [point._replace(step=point.step - step) for point in self.points if point.step > step]
         return later
 
