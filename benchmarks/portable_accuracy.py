@@ -119,7 +119,7 @@ def serve(file: str) -> None:
         if not (plan := (outcome := run(TrialRequest(options, unlimited(card)))).plan):
             return outcome
         return run(
-            TrialRequest(dataclasses.replace(options, batch=plan.batch, size=plan.size), card, plan=plan, detailed=True)
+            TrialRequest(dataclasses.replace(options, batch=plan.batch, size=plan.size), card, plan=plan, watched=True)
         )
 
     for library in {each.target.partition(":")[0] for each in cases} & LIBRARY_MODELS.keys():

@@ -116,11 +116,12 @@ def _leak_finding(case: Case, growth: Growth, loop: Loop, holding: Holding) -> F
     else:
         rate = f"{format_bytes(growth.bytes_per_rise)} every {growth.steps_per_rise:.0f} {kind}s"
     room_bytes = case.usable_bytes - case.seen.earlier_peak_bytes
-    full_step = loop.steps + (1 if case.ran_out else math.ceil(max(0, room_bytes) / growth.bytes_per_step))
+    was_filled = case.ran_out and not loop.projected_bytes  # a loop that a trial cut short ended before it failed
+    full_step = loop.steps + (1 if was_filled else math.ceil(max(0, room_bytes) / growth.bytes_per_step))
     is_aside = _is_aside(case, growth)
     if is_aside:
         outlook = "So far that is too little to be why memory ran out."
-    elif case.ran_out:
+    elif was_filled:
         outlook = f"The card was full at {kind} {full_step:,}."
     else:
         outlook = f"If that goes on, the card is full at about {kind} {full_step:,}."

@@ -53,7 +53,7 @@ class TrialContext:
     fixes: Sequence[FixEffect]  # those that the options turn on
     tracker: "StepTracker"  # for the job to start, once it has opened the card
     stop_rule: "StopRule"
-    open_card: Callable[[], "Watcher | None"]  # sets `tracker.meter`. Only a detailed trial has a watcher
+    open_card: Callable[[], "Watcher | None"]  # sets `tracker.meter`. Only a watched trial has a watcher
 
 
 @dataclass(frozen=True)

@@ -146,8 +146,9 @@ class StopRule(StepListener):
             self._note_rise(loop)
         if not self._has_seen_enough(loop):
             return
-        leak = self.leak_in(loop) if self._is_endless else None
-        if leak and leak.holding.is_bounded:  # any job is long enough to fill it
+        has_known_length = self.epoch_ended_after is not None  # its loader has projected any growth
+        leak = None if has_known_length else self.leak_in(loop)
+        if leak and leak.holding.is_bounded:  # take the job to be long enough to fill it
             self.figures.project(leak, math.inf)
         self.has_ended = True
         self._trial.end()

@@ -164,7 +164,7 @@ class TensorUse:
     bytes: int
     category: str
     shape: tuple[int, ...] | None = None
-    dtype: str | None = None
+    dtype: str | None = None  # such as "float32". A block that no operation returned has neither this nor a shape
     operation: str | None = None
     module: str | None = None
     file: str | None = None
@@ -231,6 +231,8 @@ class Ceilings:
 
 @dataclass(frozen=True)
 class Finding:
+    """A cause, with the user's own line. A short report omits `evidence`, and the `cure` of a caution."""
+
     kind: str
     message: str
     file: str | None = None

@@ -86,4 +86,4 @@ def _at_smallest_batch(devices: Devices, options: Options, own_parts: Breakdown)
     if not devices.simulator:
         return None
     smallest = dataclasses.replace(options, batch=options.accumulate)
-    return devices.simulator.run(smallest, unlimited(devices.card), detailed=True).breakdown
+    return devices.simulator.run(smallest, unlimited(devices.card), watched=True).breakdown

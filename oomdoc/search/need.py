@@ -36,5 +36,5 @@ def taken_bytes(runner: Runner, options: Options) -> int:
     on_card, whole = runner.on_card_and_whole(options)
     if on_card.fits or whole.reserved_bytes <= (1 + _NEGLIGIBLE_CACHE) * whole.allocated_bytes:
         return whole.device_bytes
-    parts = runner.run(options, unlimited(runner.card), detailed=True).breakdown
+    parts = runner.run(options, unlimited(runner.card), watched=True).breakdown
     return as_needed(runner, options, parts).peak.device_bytes if parts else whole.device_bytes

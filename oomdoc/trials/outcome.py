@@ -33,7 +33,7 @@ class Outcome:
     notes: tuple[str, ...] = ()
     seconds: float = 0.0
     torch_version: str = ""
-    # Only from a detailed trial:
+    # Only from a watched trial:
     case: Case | None = None
     batch_bytes: int | None = None  # of a model's peak, the part that grows with the batch
     fixed_bytes: int | None = None  # and the part that does not

@@ -43,7 +43,7 @@ class TrialRequest:
     card: Card | None = None  # a simulated one
     cap_bytes: int | None = None  # on a real one
     plan: Plan | None = None
-    detailed: bool = False
+    watched: bool = False
     quiet: bool = False  # hide what the model prints
     snapshot: bool = False
     survey: bool = False

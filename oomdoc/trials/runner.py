@@ -86,24 +86,22 @@ class Runner:
             return on_card, on_card
         return on_card, self.run(options, unlimited(self.card))
 
-    def run(
-        self, options: Options, card: Card | None = None, detailed: bool = False, snapshot: bool = False
-    ) -> Outcome:
+    def run(self, options: Options, card: Card | None = None, watched: bool = False, snapshot: bool = False) -> Outcome:
         """Run a trial on `card`, or else on this runner's own.
 
-        An outcome is remembered, so no trial runs twice, and a detailed one serves for a plain one.
+        An outcome is remembered, so no trial runs twice, and a watched one serves for a plain one.
         """
         simulated = None if self.is_real else with_nccl(card or self.card, options)
         cap_bytes = self._cap_bytes
         if self.is_real and nccl_bytes(options):
             cap_bytes = max(1, self.card.total_bytes - self.card.other_processes_bytes - nccl_bytes(options))
-        trial = TrialRequest(options, simulated, cap_bytes, self.plan, detailed, quiet=True, snapshot=snapshot)
+        trial = TrialRequest(options, simulated, cap_bytes, self.plan, watched, quiet=True, snapshot=snapshot)
         with self._lock:
             key = (dataclasses.replace(options, timeout_seconds=0), simulated)
             once = self._running.setdefault(key, threading.Lock())
         with once:
             known = self._outcomes.get(key)
-            if not known or (detailed and not known.breakdown) or (snapshot and not known.snapshot):
+            if not known or (watched and not known.breakdown) or (snapshot and not known.snapshot):
                 self._outcomes[key] = self._run(trial, is_own_card=card is None)
             return self._outcomes[key]
 
@@ -129,10 +127,10 @@ class Runner:
 
     def _ask_watching_growth(self, trial: TrialRequest) -> Outcome:
         """Run a trial, watched if the job's memory has ever been seen to grow: only then can it follow a leak."""
-        outcome = self._ask(dataclasses.replace(trial, detailed=trial.detailed or self._has_grown))
+        outcome = self._ask(dataclasses.replace(trial, watched=trial.watched or self._has_grown))
         if outcome.kind == GROWS:
             self._has_grown = True
-            return self._ask(dataclasses.replace(trial, detailed=True))
+            return self._ask(dataclasses.replace(trial, watched=True))
         self._has_grown = self._has_grown or outcome.grows
         return outcome
 

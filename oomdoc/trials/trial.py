@@ -49,7 +49,7 @@ class Trial:
         self._tracker = StepTracker()
         self._figures = TrialFigures(self._tracker)
         goal = request.plan.stop_point if request.plan else None
-        self._stop_rule = StopRule(self._tracker, self._figures, goal, request.detailed, self)
+        self._stop_rule = StopRule(self._tracker, self._figures, goal, request.watched, self)
         self._has_card = False
         self._watcher: Watcher | None = None
         self._run: JobRun
@@ -85,7 +85,7 @@ class Trial:
         self._has_card = True
         for fix in self._fixes:
             fix.on_device(meter)
-        if request.detailed:
+        if request.watched:
             self._watcher = Watcher(self._tracker, meter, max_events=_MAX_EVENTS)
         return self._watcher
 

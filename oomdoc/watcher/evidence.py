@@ -58,10 +58,11 @@ class IdleCheckpointing:
 
 @dataclass(frozen=True)
 class Breakdown:
-    """Where the memory is at one moment."""
+    """Where the memory is at one moment. attribution/breakdown.py makes it, from every block that is live then."""
 
     peak: Peak
     categories: tuple[Category, ...]
+    # Each of these three has only its largest entries: the 20 largest tensors, say. Do not add them up.
     modules: tuple[ModuleUse, ...]
     lines: tuple[LineUse, ...]
     tensors: tuple[TensorUse, ...]

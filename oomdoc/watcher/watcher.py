@@ -59,7 +59,7 @@ _LOOKS_WHILE_DECODING = (64, 8)
 class Watcher(StepListener):
     """Records every allocation, and looks now and then at which variables hold the memory.
 
-    A detailed trial or a `Session` makes one as CUDA starts, just before it starts the tracker. The watcher puts
+    A watched trial or a `Session` makes one as CUDA starts, just before it starts the tracker. The watcher puts
     itself first among the tracker's listeners, so that the others find its observations up to date. At the end,
     `conclude` calls `finish` for a last look. `stop` undoes its patches.
     """

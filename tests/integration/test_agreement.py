@@ -122,7 +122,7 @@ JOBS = {
 }  # fmt: skip
 
 
-def faults(record):
+def findings_of(record):
     """`run` alone says that the card is full. The other two show what fits instead."""
     return [(each["kind"], each["holder"]) for each in record["findings"] if each["kind"] != "card_full"]
 
@@ -138,9 +138,9 @@ def test_probe_fit_and_run_agree(oomdoc, write, name):
     fitted = oomdoc("fit", *quick, "train.py", job.batch, job.steps, record=True).record
     probed = oomdoc("probe", "job.py", *quick, "--batch", job.batch, record=True).record
 
-    assert (truth["fits"], [kind for kind, _ in faults(truth)]) == (job.fits, job.findings)
+    assert (truth["fits"], [kind for kind, _ in findings_of(truth)]) == (job.fits, job.findings)
     for record in (fitted, probed):
-        assert (record["fits"], faults(record)) == (truth["fits"], faults(truth)), record["command"]
+        assert (record["fits"], findings_of(record)) == (truth["fits"], findings_of(truth)), record["command"]
     if not job.fits:  # the other two say what it needs, so it must run to its end
         assert fitted["failure"]["requested_bytes"] == probed["failure"]["requested_bytes"]
         truth = oomdoc("run", "--memory", "64GiB", "train.py", job.batch, job.steps, record=True).record

@@ -119,6 +119,19 @@ def test_a_leak_is_projected_over_the_real_epoch(oomdoc, script):
     assert long["peak"]["allocated_bytes"] == pytest.approx(1000 * 4 * MIB, rel=0.01)
 
 
+def test_a_queue_is_counted_as_full_in_a_loop_without_a_loader(oomdoc, script):
+    script("""
+        import collections
+        kept = collections.deque(maxlen=int(sys.argv[1]))
+        for _ in range(10_000):
+            learn(torch.zeros(4, 1, 32, 32))
+            kept.append(torch.empty(2**20, device="cuda"))
+    """)
+    short, long = (oomdoc("fit", *QUICK, "train.py", length, record=True).record for length in (100, 1000))
+    assert (short["fits"], short["findings"], long["fits"], long["findings"][0]["holder"]) == (True, [], False, "kept")
+    assert long["peak"]["allocated_bytes"] == pytest.approx(1000 * 4 * MIB, rel=0.01)
+
+
 def test_placeholders_and_a_script_s_own_switches(oomdoc, script):
     script("""
         parser = argparse.ArgumentParser()

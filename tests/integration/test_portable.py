@@ -180,6 +180,7 @@ def test_probe_gives_a_whole_report_labelled_as_an_estimate(oomdoc, write):
     record, text = done.record, " ".join(done.stdout.split())
     assert (done.returncode, record["engine"], record["ceilings"]["size"]) == (0, "portable", [384])
     assert "an estimate" in text and "virtual GPU" in text
+    assert record["peak"]["host_bytes"] == 0
     assert sum(each["bytes"] for each in record["categories"]) == record["peak"]["device_bytes"]
     scores_bytes = 8 * 128 * 4096 * 4
     assert any(each["name"] == "head" and each["bytes"] >= scores_bytes for each in record["modules"])
@@ -211,9 +212,7 @@ def trials_without_fork(monkeypatch, path, trials, printed, engine="portable"):
     options = Options(str(path), size=(1,), engine=engine)
     with Devices(options, Listener(on_output=printed.append), Model()) as devices:
         devices.start()
-        return [
-            devices.verdict_runner.run(dataclasses.replace(options, batch=batch), detailed=True) for batch in trials
-        ]
+        return [devices.verdict_runner.run(dataclasses.replace(options, batch=batch), watched=True) for batch in trials]
 
 
 LOGGING_MODEL = """

@@ -23,9 +23,12 @@ def coverage_of(passes: Passes, loaders: Loaders, has_finished: bool, excused_er
     for loader in {loader.dataset_id: loader for loader in used}.values():
         tried += _samples_tried(loader)
         missed += [] if is_whole else _samples_missed(loader)
+    loop = rule.tracker.training_loop
     leaking = max(passes.all, key=lambda one_pass: one_pass.projected_bytes, default=None)
     if leaking and leaking.projected_bytes:
         tried.append(_projection(leaking))
+    elif loop and loop.projected_bytes:
+        tried.append(f"growth projected until its queue is full (+{format_bytes(loop.projected_bytes)})")
     elif not has_finished and _still_grows(rule):
         missed.append("later steps, which need more: memory grew in each one")
     if is_whole:

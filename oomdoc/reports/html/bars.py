@@ -25,7 +25,7 @@ class Scale:
 
 
 @dataclass(frozen=True)
-class Breakdown:
+class StackedBar:
     title: str
     parts: list[Category]
     total_bytes: int
@@ -53,17 +53,17 @@ def limit_of(record: Record) -> Limit | None:
     return Limit(free_bytes, f"{name}: {format_bytes(free_bytes)}")
 
 
-def breakdown(record: Record) -> Breakdown | None:
+def breakdown(record: Record) -> StackedBar | None:
     parts = [part for part in record.categories if part.bytes > 0]
     if not parts:
         return None
     total_bytes = sum(part.bytes for part in parts)
     if record.peak:
-        return Breakdown(wording.categories_title(record), parts, total_bytes, _scale(record, total_bytes))
+        return StackedBar(wording.categories_title(record), parts, total_bytes, _scale(record, total_bytes))
     # A message's parts divide the card itself, other processes included.
     card_bytes = (record.device and record.device.total_bytes) or total_bytes
     title = f"Who held the card's {format_bytes(card_bytes)}"
-    return Breakdown(title, parts, card_bytes, Scale(max(card_bytes, total_bytes), None))
+    return StackedBar(title, parts, card_bytes, Scale(max(card_bytes, total_bytes), None))
 
 
 def fixes_scale(record: Record) -> Scale:

@@ -82,7 +82,8 @@ class ModelsInUse(StepListener):
         self._recorder.label_gradients(self._live_weights())
 
     def note_host_bytes(self) -> None:
-        self._recorder.note_host_bytes(self.whole_models(), list(self._tracker.optimizers))
+        if self._tracker.meter.runs_cuda:  # the portable engine offloads nothing, and its tensors only pass for CUDA's
+            self._recorder.note_host_bytes(self.whole_models(), list(self._tracker.optimizers))
 
     def last_call_clocks(self) -> dict[int, int]:
         """By each model's id: a reading from before its last call, and after the first call of every earlier model."""
