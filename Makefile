@@ -22,7 +22,9 @@ $(VENV)/.installed-for-tests: pyproject.toml | $(BIN)/python
 demo: $(VENV)/.installed
 	@$(BIN)/oomdoc probe sample_models/resnet50.py --size 256 --batch 64 --gpu "GTX 1060"; test $$? -eq 1
 
+# The tests start hundreds of processes. Where Python may not write bytecode, each would compile oomdoc anew.
 test: $(VENV)/.installed-for-tests
+	$(BIN)/python -m compileall -q oomdoc
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports

@@ -4,6 +4,7 @@ Each command runs the real command line, in a fork of a warm process. Only the s
 they are forks too, not new Pythons.
 """
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -23,7 +24,7 @@ LIBRARIES = ("torchvision", "lightning", "timm", "transformers.modeling_utils")
 _ALWAYS = (
     "torch._dynamo", "oomdoc.cli.commands", "oomdoc.check.check", "oomdoc.reports.terminal", "oomdoc.trials.trial",
     "oomdoc.trials.run.session", "oomdoc.jobs.command.loaded", "oomdoc.jobs.model.loaded",
-    "oomdoc.engines.virtual.runtime",
+    "oomdoc.engines.virtual.runtime", "oomdoc.search.commands", "oomdoc.reports.examination", "oomdoc.reports.run",
 )  # fmt: skip
 _STARTERS = ("oomdoc.trials.client", "oomdoc.trials.run.launch")
 # Under this file's own name, its frames would pass for the user's code.
@@ -172,6 +173,17 @@ def _run_command(arguments, cwd, env, folder, timeout):
     cli.main()
 
 
+def _warm_up():
+    """Do once what would otherwise take a fifth of each command's time."""
+    from oomdoc.system import frames
+
+    with contextlib.suppress(ImportError):  # a recent typer imports this when it first parses a flag
+        importlib.import_module("typer._adapters")
+    for module in list(sys.modules.values()):
+        if isinstance(filename := getattr(module, "__dict__", {}).get("__file__"), str):
+            frames.origin_of(filename)
+
+
 def _serve(libraries):
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -179,6 +191,7 @@ def _serve(libraries):
     gc.disable()
     for name in (*_ALWAYS, *_STARTERS, *libraries):
         importlib.import_module(name)
+    _warm_up()
     gc.freeze()
     gc.enable()
     for line in requests:
