@@ -15,15 +15,22 @@ static int has_large_prime_factor(long long length) {
   return length > 1;
 }
 
-/* One copy of the data. A length that needs Bluestein's algorithm is padded, and takes about four. */
+/* Short transforms stay on the chip. An H100 showed that at 256 and 257; where it ends is a judgement. */
+enum { LONGEST_ON_CHIP = 1024 };
+
+/* A short transform takes nothing, or a complex copy if it is real and of odd length. A longer one takes one copy of
+ * the data, or about four if its length needs Bluestein's algorithm, which pads it. */
 int cufftXtMakePlanMany(int plan, int rank, const long long *sides, unused in_sides, unused in_stride,
                         unused in_distance, int in_type, unused out_sides, unused out_stride, unused out_distance,
                         int out_type, long long batch, size_t *bytes) {
   size_t in_bytes = cuda_element_bytes(in_type), out_bytes = cuda_element_bytes(out_type), copies = 1;
+  int is_short = 1, is_real_and_odd = in_bytes != out_bytes && sides[rank - 1] % 2;
   *bytes = batch * (in_bytes < out_bytes ? in_bytes : out_bytes);
   for (int axis = 0; axis < rank; axis++) {
     *bytes *= sides[axis];
     if (has_large_prime_factor(sides[axis])) copies = 4;
+    is_short &= sides[axis] <= LONGEST_ON_CHIP;
   }
+  if (is_short) copies = is_real_and_odd ? 2 : 0;
   return *bytes *= copies, SUCCESS;
 }
