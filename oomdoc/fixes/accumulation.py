@@ -10,7 +10,7 @@ from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
 from oomdoc.fixes.switching import by_switches, instruction, placed
 from oomdoc.jobs.command.plan import ScriptOptions
 from oomdoc.jobs.command.switches import named
-from oomdoc.jobs.plan import Plan
+from oomdoc.jobs.plan import Plan, micro_batch_of
 from oomdoc.record.options import MAX_MICRO_BATCHES
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Accumulation(Fix):
         splits = {count for count in counts if batch % count == 0}
         if len(splits) < 2:
             splits |= {count for count in counts if count.bit_count() == 1}
-        return [self._variant(context, parts, -(-batch // parts)) for parts in sorted(splits)]
+        return [self._variant(context, parts, micro_batch_of(batch, parts)) for parts in sorted(splits)]
 
     def _variant(self, context: FixContext, parts: int, micro_batch: int) -> Edit:
         return Edit(
@@ -63,7 +63,7 @@ class Accumulation(Fix):
         parts = variant.changes[self.option]
         if not (script and script.batch_knob and batch and context.plan.stop_point.trains):
             return None
-        micro_batch = -(-batch // parts)
+        micro_batch = micro_batch_of(batch, parts)
         smaller = (script.batch_knob, micro_batch)
         if batch % parts == 0:
             price = "the same effective batch"

@@ -148,3 +148,8 @@ def parse_input(text: str) -> InputSpec:
     if not any(str(dimension).endswith(BATCH) for dimension in dimensions):
         dimensions = (BATCH, *dimensions)
     return InputSpec(dimensions, dtype, "ones" if dtype == "bool" else "random", name=match[1])
+
+
+def micro_batch_of(batch: int, parts: int) -> int:
+    """The samples in each micro-batch when a batch is split into that many parts, rounded up."""
+    return -(-batch // parts)

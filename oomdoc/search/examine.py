@@ -9,7 +9,7 @@ from oomdoc.findings.checks import findings_about
 from oomdoc.findings.diagnosis import record_of
 from oomdoc.jobs.command.plan import ScriptOptions
 from oomdoc.jobs.job import Job
-from oomdoc.jobs.plan import Plan
+from oomdoc.jobs.plan import Plan, micro_batch_of
 from oomdoc.jobs.validation import check_options
 from oomdoc.record.cards import Card
 from oomdoc.record.nccl import nccl_notes
@@ -172,7 +172,7 @@ def _peak(devices: Devices, options: Options, measurement: Measurement) -> Peak:
     assert need.breakdown
     available_bytes = devices.card.total_bytes - devices.card.other_processes_bytes
     peak = with_bounds(need.breakdown.peak, engine.name, available_bytes if measurement.on_card.fits else None)
-    micro_batch = -(-(options.batch or 1) // options.accumulate)
+    micro_batch = micro_batch_of(options.batch or 1, options.accumulate)
     return dataclasses.replace(
         peak,
         engine=engine.name if engine is not devices.verdict_runner.engine else None,

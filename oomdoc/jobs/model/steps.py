@@ -16,7 +16,7 @@ from oomdoc.jobs.model.libraries import lightning
 from oomdoc.jobs.model.losses import guess_loss, leaves_unused, shape_of, stated_loss
 from oomdoc.jobs.model.optimizers import choose_optimizers
 from oomdoc.jobs.model.placing import PlacedModel
-from oomdoc.jobs.plan import Plan, Size
+from oomdoc.jobs.plan import Plan, Size, micro_batch_of
 from oomdoc.system.errors import models_fault
 
 _SKIPS_ALLOWED = 2  # optimizer steps that fp16's scaler may skip before one is forced. A judgement: each takes time
@@ -50,7 +50,7 @@ class Step(abc.ABC):
         setup = self.setup
         parts = setup.micro_batches
         self.steps += 1
-        micro_batch = -(-batch // parts)  # rounded up
+        micro_batch = micro_batch_of(batch, parts)
         for part in range(min(parts, 2)):  # every micro-batch after the first is like the second
             data = setup.build_batch(setup.plan, micro_batch, size)
             self.input_bytes = _bytes_of(_tensors_of(data)[:1])
