@@ -172,10 +172,10 @@ def _peak(devices: Devices, options: Options, measurement: Measurement) -> Peak:
     assert need.breakdown
     available_bytes = devices.card.total_bytes - devices.card.other_processes_bytes
     peak = with_bounds(need.breakdown.peak, engine.name, available_bytes if measurement.on_card.fits else None)
+    peak = dataclasses.replace(peak, engine=engine.name if engine is not devices.verdict_runner.engine else None)
+    if need.batch_bytes is None or need.fixed_bytes is None:
+        return peak
     micro_batch = micro_batch_of(options.batch or 1, options.accumulate)
     return dataclasses.replace(
-        peak,
-        engine=engine.name if engine is not devices.verdict_runner.engine else None,
-        bytes_per_sample=None if need.batch_bytes is None else need.batch_bytes // micro_batch,
-        fixed_bytes=None if need.fixed_bytes is None else need.fixed_bytes + need.context_bytes,
+        peak, bytes_per_sample=need.batch_bytes // micro_batch, fixed_bytes=need.fixed_bytes + need.context_bytes
     )

@@ -29,6 +29,7 @@ _MAX_EVENTS = 2_000_000  # a trial is short, so its history can hold every step 
 _WARNING_SECONDS = 1  # how long before the worker's watchdog a trial times itself out, so as to say how far it got
 _USABLE_SHARE = 0.95  # of the card, for a projected leak: tensors that arrive one by one leave holes between them
 _SLIGHT_LEAK_PERCENT = 1  # of the peak. A judgement: a projection that adds no more does not overturn a trial that fit
+_SLIGHT_KEPT_SHARE = 0.03  # of the peak: the error to which the tests hold the cost of a sample
 _NOTHING_ON_GPU = "The script put nothing on the GPU. Check that it calls .cuda() or .to('cuda') in its own process."
 
 
@@ -179,12 +180,15 @@ class Trial:
             parts = parts.with_kept(outcome.allocated_bytes - self._figures.allocated_bytes)
             parts = parts.with_overheads(outcome.reserved_bytes, outcome.context_bytes)
         repeats_one_step = not error and self._tracker.declared_model is not None
+        # One trial cannot tell whether what earlier steps left behind grows with the batch.
+        kept_bytes = sum(category.bytes for category in parts.categories if category.name == "kept")
+        knows_fixed_part = repeats_one_step and kept_bytes <= _SLIGHT_KEPT_SHARE * parts.peak.allocated_bytes
         return dataclasses.replace(
             outcome,
             case=dataclasses.replace(case, parts=parts, fit_command=None),
             failure=case.failure or outcome.failure,
             batch_bytes=batch_bytes(history, self._tracker.all_steps) if repeats_one_step else None,
-            fixed_bytes=fixed_bytes(history) if repeats_one_step else None,
+            fixed_bytes=fixed_bytes(history) if knows_fixed_part else None,
             snapshot=pickle.dumps(history.snapshot) if request.snapshot else None,
         )
 

@@ -148,6 +148,28 @@ def test_the_cost_of_a_sample_is_the_slope_even_where_the_optimizer_sets_the_pea
     assert small["bytes_per_sample"] == pytest.approx(slope, rel=0.03)
 
 
+def test_a_queue_of_outputs_is_not_called_fixed(oomdoc, write):
+    write(
+        "model.py",
+        """
+        import collections, torch
+        class Net(torch.nn.Conv2d):
+            def __init__(self):
+                super().__init__(3, 32, 1)
+                self.recent = collections.deque(maxlen=20)
+            def forward(self, images):
+                result = super().forward(images)
+                self.recent.append(result.detach())
+                return result
+        """,
+    )
+    flags = ("--size", 128, "--batch", 8, "--gpu", "T4", "--no-search", "--no-fixes")
+    result = oomdoc("probe", "model.py", *flags, record=True)
+    peak = result.record["peak"]
+    assert peak["tensor_bytes"] > 20 * 8 * 32 * 128 * 128 * 4  # the full queue, which grows with the batch
+    assert (peak["bytes_per_sample"], peak["fixed_bytes"]) == (None, None)
+
+
 @pytest.mark.parametrize("engine", ["virtual", "portable"])
 def test_backward_s_results_count_for_the_forward_line(oomdoc, write, engine):
     write("net.py", """
