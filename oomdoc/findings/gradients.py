@@ -19,7 +19,7 @@ def grad_in_eval(case: Case) -> Finding | None:
         expects_no_backward = _expects_no_backward(site, seen, case.finished)
         saved_bytes = site.saved_bytes
         if not site.has_returned and case.ran_out:
-            saved_bytes = sum(category.bytes for category in case.parts.categories if category.name == "activations")
+            saved_bytes = case.parts.bytes_in("activations")
         if (
             not site.used_by_backward
             and expects_no_backward

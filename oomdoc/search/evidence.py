@@ -56,7 +56,7 @@ def why_nothing_fits(case: Case, findings: tuple[Finding, ...]) -> list[str]:
     parts = case.trials.smallest_parts if case.trials else None
     if not case.trials or not parts or any(not finding.caution for finding in findings):
         return []
-    fixed_bytes = sum(category.bytes for category in parts.categories if category.name in _FIXED_CATEGORIES)
+    fixed_bytes = parts.bytes_in(*_FIXED_CATEGORIES)
     if fixed_bytes > parts.peak.allocated_bytes / 2:
         return [f"No batch fits: weights, gradients and optimizer state alone take {format_bytes(fixed_bytes)}."]
     spent = format_bytes(parts.peak.allocated_bytes - fixed_bytes)

@@ -181,7 +181,7 @@ class Trial:
             parts = parts.with_overheads(outcome.reserved_bytes, outcome.context_bytes)
         repeats_one_step = not error and self._tracker.declared_model is not None
         # One trial cannot tell whether what earlier steps left behind grows with the batch.
-        kept_bytes = sum(category.bytes for category in parts.categories if category.name == "kept")
+        kept_bytes = parts.bytes_in("kept")
         knows_fixed_part = repeats_one_step and kept_bytes <= _SLIGHT_KEPT_SHARE * parts.peak.allocated_bytes
         return dataclasses.replace(
             outcome,

@@ -78,6 +78,10 @@ class Breakdown:
         """The bytes of its tensors, and of the one that could not be made."""
         return self.peak.allocated_bytes + (self.request.bytes if self.request else 0)
 
+    def bytes_in(self, *category_names: str) -> int:
+        """The total of these categories."""
+        return sum(category.bytes for category in self.categories if category.name in category_names)
+
     def grown_to(self, allocated_bytes: int) -> "Breakdown":
         """Raise the peak to a later one that was too near to be worth a snapshot. The rise counts as `other`."""
         extra_bytes = max(0, allocated_bytes - self.peak.allocated_bytes)
