@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from oomdoc.fixes.registry import check_conflicts
+from oomdoc.jobs.launching.typed import SHELL_SUFFIXES
 from oomdoc.jobs.model.loading.targets import LIBRARIES, split_target
 from oomdoc.jobs.validation import check_options
 from oomdoc.record import record_json
@@ -13,7 +14,7 @@ from oomdoc.record.schema import Record
 from oomdoc.system.errors import UsageError
 from oomdoc.system.files import relative_path
 
-_RECORD_ONE = "Record one with `oomdoc fit --gpu NAME --json FILE SCRIPT`, or with `oomdoc probe` for a model."
+_RECORD_ONE = "Record one with `oomdoc fit --gpu NAME --json FILE COMMAND`, or with `oomdoc probe` for a model."
 
 
 @dataclass(frozen=True)
@@ -70,11 +71,14 @@ def _script_baseline(record: Record, options: Options, folder: Path, nearby: tup
         roots = [candidate for candidate in nearby if _holds_module(candidate / home, script)] or [folder]
     else:
         roots = [candidate for candidate in nearby if os.path.isfile(candidate / script)]
+    if not roots and not script.endswith((".py", ".ipynb", *SHELL_SUFFIXES)):  # a program, which may run a file
+        job = record.workload.target
+        roots = [candidate for candidate in nearby if os.path.isfile(candidate / job)] or [folder]
     if not roots or not os.path.isdir(roots[0] / home):
         missing = f"The folder that it ran in, {home}," if roots else f"Its script, {script},"
         raise UsageError(
             f"{missing} is not there: the path starts from the baseline's folder. "
-            "If either has moved, record the baseline again with `oomdoc fit --json FILE SCRIPT`."
+            "If either has moved, record the baseline again with `oomdoc fit --json FILE COMMAND`."
         )
     root = roots[0]
     note = f"Its paths do not start from its own folder, so they were taken from {relative_path(root, Path.cwd())}."

@@ -17,7 +17,7 @@ from oomdoc.system.errors import MeasureError, UsageError
 def fit(
     command: Annotated[
         list[str],
-        typer.Argument(metavar="SCRIPT|-m MODULE [ARG]...", help="What you would give python, or a notebook."),
+        typer.Argument(metavar="COMMAND [ARG]...", help="As you type it, or only a script or a notebook."),
     ],
     is_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     *,
@@ -29,13 +29,14 @@ def fit(
 ) -> None:
     """Make your training script fit: its largest batch, and fixes tried on it.
 
-    It runs the unmodified script in short trials, which change none of your files. oomdoc's flags go before the
-    script. In the script's own arguments, {batch} and {size} stand for --batch and --size.
+    It runs your unmodified command in short trials, which change none of your files. oomdoc's flags go before the
+    command: python, a launcher such as torchrun, a shell script or any other program. In the command, {batch} and
+    {size} stand for --batch and --size.
     """
     from oomdoc.search.commands import fit as run_fit
 
     if not command[0]:
-        raise UsageError("Name a script, such as: oomdoc fit train.py")
+        raise UsageError("Name a command, such as: oomdoc fit python train.py")
     if not is_module:
         refuse_wrong_file("fit", command[0])
     output = Output(json_path, html_path, verbose, snapshot, inputs=command)

@@ -18,7 +18,7 @@ from oomdoc.system.errors import UsageError
 @with_options
 def run(
     command: Annotated[
-        list[str], typer.Argument(metavar="SCRIPT|-m MODULE [ARG]...", help="What you would give python.")
+        list[str], typer.Argument(metavar="COMMAND [ARG]...", help="As you type it, or only a script or a notebook.")
     ],
     is_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     steps: Annotated[int | None, typer.Option(metavar="N", help="Stop and report after N steps.")] = None,
@@ -33,19 +33,19 @@ def run(
     snapshot: SnapshotPath = None,
     verbose: Verbose = False,
 ) -> None:
-    """Watch an unmodified script, and say why it runs out.
+    """Watch your unmodified command, and say why it runs out.
 
-    oomdoc's flags go before the script; all that follows the script is its own.
+    oomdoc's flags go before the command: python, a launcher such as torchrun, a shell script or any other program.
     """
     from oomdoc.engines.choose import choose
+    from oomdoc.jobs.launching.typed import read_command
     from oomdoc.jobs.validation import check_options
-    from oomdoc.record.nccl import nccl_notes, with_nccl
     from oomdoc.trials.real import usable_choice
-    from oomdoc.trials.run.launch import Request, check, run_script
+    from oomdoc.trials.run.launch import Request, check, run_command
     from oomdoc.trials.run.ranks import Ranks
 
     if not command[0]:
-        raise UsageError("Name a script, such as: oomdoc run train.py")
+        raise UsageError("Name a command, such as: oomdoc run python train.py")
     if not is_module:
         refuse_wrong_file("run", command[0])
     output = Output(json_path, html_path, verbose, snapshot, inputs=command)
@@ -55,14 +55,9 @@ def run(
         output.check(snapshot, SNAPSHOT)
     check_options(options)
     choice = choose(options)
-    if choice.card:
-        card = with_nccl(choice.card, options)
-        notes = (*choice.notes, *nccl_notes(options))
-        choice = dataclasses.replace(choice, card=card, notes=notes)
     request = Request(
-        command=tuple(command),
+        command=read_command(command, is_module),
         options=options,
-        is_module=is_module,
         max_steps=steps,
         snapshot_path=snapshot,
         keeps_stdout_clear=output.json_to_stdout,
@@ -82,12 +77,12 @@ def run(
             err=True,
         )
     if ranks:
-        record = dataclasses.replace(run_script(request, choice, ranks.has_one_failed), rank=ranks.rank)
+        record = dataclasses.replace(run_command(request, choice, ranks.has_one_failed), rank=ranks.rank)
         if json_path and not output.json_to_stdout:
             output.save_json(record, _for_rank(json_path, ranks.rank))
         ranks.report_once(record, output.deliver)
     else:
-        record = run_script(request, choice)
+        record = run_command(request, choice)
         hint = None if record.peak else hint_for_model(command[0])
         if hint:
             record = dataclasses.replace(record, notes=(*record.notes, hint))

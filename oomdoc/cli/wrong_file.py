@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from oomdoc.jobs.launching.typed import EXECUTABLE_MARKS, SHELL_SUFFIXES
 from oomdoc.jobs.model.loading.targets import LIBRARIES, split_target
 from oomdoc.system.errors import UsageError
 from oomdoc.system.files import decode
@@ -46,7 +47,7 @@ SCRIPT = Kind("a script", f"{_MAKE_IT_FIT}\nTo watch it run: oomdoc run FILE", (
 MODEL_FILE = Kind("a model with no training loop", "To measure it: oomdoc probe FILE", ("fit", "run", "probe"))
 MODEL_NAME = Kind("a model's name, not a script", "To measure it: oomdoc probe FILE", ("probe",))
 WEIGHTS = Kind("a file of weights", "Name the Python file that defines the model: oomdoc probe model.py")
-SHELL = Kind("a shell script", "In it, write `oomdoc fit` or `oomdoc run` in place of `python`.")
+SHELL = Kind("a shell script", f"{_MAKE_IT_FIT}\nTo watch it run: oomdoc run FILE", ("fit", "run"))
 _PRETRAINED = {"config.json": "hf", "model_index.json": "diffusers"}
 
 
@@ -60,8 +61,8 @@ def redirection(command: str, given: str) -> str | None:
     kind = kind_of(given)
     if not kind or command in kind.commands:
         return None
-    if command == "check" and kind in (SCRIPT, NOTEBOOK, MODEL_FILE, MODEL_NAME):
-        recorder = "fit" if kind in (SCRIPT, NOTEBOOK) else "probe"
+    if command == "check" and kind in (SCRIPT, SHELL, NOTEBOOK, MODEL_FILE, MODEL_NAME):
+        recorder = "fit" if kind in (SCRIPT, SHELL, NOTEBOOK) else "probe"
         return (
             f"{given} is {kind.what}, and check takes a baseline.\n"
             f"To record one: oomdoc {recorder} --gpu T4 --json baseline.json {shlex.quote(given)}"
@@ -122,7 +123,9 @@ def _kind_of_file(path: Path, start: bytes) -> Kind | None:
         return _pretrained(path.parent) or WEIGHTS
     if suffix == ".ipynb":
         return NOTEBOOK
-    if suffix in (".sh", ".sbatch", ".slurm") or re.match(r"#!.*\b(ba|z)?sh\b", text):
+    if start.startswith(EXECUTABLE_MARKS):
+        return None
+    if suffix in SHELL_SUFFIXES or re.match(r"#!.*\b(ba|z)?sh\b", text):
         return SHELL
     if suffix == ".py" and (not _ERROR_LINE.search(text) or _is_python(text)):
         return MODEL_FILE if _DEFINES_MODEL.search(text) and not _RUNS_JOB.search(text) else SCRIPT

@@ -110,7 +110,7 @@ WEIGHT_DOWNLOADS = (
 LOADER_INIT = Point("torch.utils.data:DataLoader", "__init__")
 LOADER_ITERATOR = Point("torch.utils.data:DataLoader", "_get_iterator")
 LOADER_INDICES = Point("torch.utils.data:DataLoader", "_index_sampler")
-BATCH_SAMPLER_INIT = Point("torch.utils.data:BatchSampler", "__init__")
+REPLACE_PROCESS = (Point("os", "execv"), Point("os", "execve"))
 FETCH_BATCH = Point("torch.utils.data._utils.fetch:_MapDatasetFetcher", "fetch")
 FASTAI_LOADER = Point("fastai.data.load:DataLoader", "__init__")
 TRAINER_SETTINGS = (Point("transformers.training_args:TrainingArguments", "__post_init__"),)
@@ -144,6 +144,7 @@ DDP_HOOKS = (
 )
 CHOOSE_RESTORER = Point("torch.serialization", "_get_restore_location")
 SPAWNERS = (Point("torch.multiprocessing", "spawn"), Point("torch.multiprocessing", "start_processes"))
+LAUNCH_AGENT = Point("torch.distributed.launcher.api", "launch_agent")
 DEEPSPEED_LOAD_KERNELS = Point("deepspeed.ops.op_builder.builder:OpBuilder", "load")
 
 # from_pretrained without weights

@@ -35,7 +35,9 @@ class Choice:
     cap_bytes: int | None = None
     assumed: bool = False  # the user named no card and no size, so this is the default one
     notes: tuple[str, ...] = ()
-    variables: tuple[tuple[str, str], ...] = ()  # for --gpus and --ranks: set them before `insert`, and the script
+    variables: tuple[
+        tuple[str, str], ...
+    ] = ()  # of simulated cards and ranks: set them before `insert`, and the script
 
     def device(self, card: Card, other_processes: tuple[Process, ...] = ()) -> Device:
         return Device(
@@ -95,8 +97,14 @@ def _choose_simulated(options: Options, asked: Engine | None) -> Choice:
         notes += (f"The {card.name}'s size is an estimate, from cards like it. If you know it, give it with --memory.",)
     if options.ranks and "TORCHELASTIC_RUN_ID" in os.environ:
         raise UsageError("--ranks needs no launcher. Drop torchrun, or drop --ranks.")
-    variables = tuple(ranks.variables(options.gpus, options.ranks).items())
-    return Choice(engine, card, assumed=not gpu and not options.memory_bytes, notes=notes, variables=variables)
+    is_assumed = not gpu and not options.memory_bytes
+    return Choice(engine, card, assumed=is_assumed, notes=notes, variables=_variables(options))
+
+
+def _variables(options: Options) -> tuple[tuple[str, str], ...]:
+    if "LOCAL_RANK" in os.environ and not options.ranks:  # each rank has an oomdoc of its own, and so all of them run
+        return tuple(ranks.card_variables(options.gpus).items()) if options.gpus else ()
+    return tuple(ranks.variables(options.gpus, options.ranks).items())
 
 
 def twin_of(choice: Choice, options: Options, obstacle: str, real: RealCard | None) -> Choice:
@@ -106,7 +114,7 @@ def twin_of(choice: Choice, options: Options, obstacle: str, real: RealCard | No
         raise MeasureError(f"{obstacle}\nMeanwhile, simulate a card with --gpu NAME.")
     engine, notes = _simulator(None)
     why = f"{obstacle} So nothing ran on it: these figures are for a simulated {card.name} with no other job."
-    return Choice(engine, _resized(card, options), notes=(why, *notes))
+    return Choice(engine, _resized(card, options), notes=(why, *notes), variables=_variables(options))
 
 
 def _simulator(asked: Engine | None) -> tuple[Engine, tuple[str, ...]]:

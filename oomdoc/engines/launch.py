@@ -1,7 +1,6 @@
-"""The command and environment that start a process on an engine."""
+"""The environment that starts a process on an engine."""
 
 import os
-import sys
 from collections.abc import MutableMapping
 from pathlib import Path
 
@@ -11,19 +10,6 @@ from oomdoc.guard import native
 from oomdoc.guard.outside import Guard
 from oomdoc.record.options import Options
 from oomdoc.system.compiling import prepended
-
-_PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
-
-
-def python_command(module: str) -> list[str]:
-    """The command that runs `main()` of one of oomdoc's modules.
-
-    Unlike `-m`, this keeps the working folder off the path, where a user's `random.py` would shadow Python's.
-    """
-    start = (
-        f"import sys; sys.path[:] = [*filter(None, sys.path), {_PACKAGE_PARENT!r}]; import {module}; {module}.main()"
-    )
-    return [sys.executable, "-c", start]
 
 
 def keep_native_allocator(environment: MutableMapping[str, str]) -> None:

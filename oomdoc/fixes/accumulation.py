@@ -9,8 +9,8 @@ from oomdoc.fixes.code import Code, once
 from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
 from oomdoc.fixes.switching import by_switches, instruction, placed
 from oomdoc.jobs.command.plan import ScriptOptions
-from oomdoc.jobs.command.switches import named
 from oomdoc.jobs.plan import Plan, micro_batch_of
+from oomdoc.jobs.settings.switches import named
 from oomdoc.record.options import MAX_MICRO_BATCHES
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class Accumulation(Fix):
         script = context.plan.script
         batch = context.options.batch
         parts = variant.changes[self.option]
-        if not (script and script.batch_knob and batch and context.plan.stop_point.trains):
+        if not (script and script.batch_knob and script.turns_batch and batch and context.plan.stop_point.trains):
             return None
         micro_batch = micro_batch_of(batch, parts)
         smaller = (script.batch_knob, micro_batch)

@@ -8,7 +8,8 @@ from typing import Any
 from oomdoc.fixes.code import Code, Stage, once
 from oomdoc.fixes.edit import Edit
 from oomdoc.jobs.command.plan import ScriptPlan
-from oomdoc.jobs.command.switches import FLAG, KINDS, PLACEHOLDER, Switch, named
+from oomdoc.jobs.settings.overrides import as_written
+from oomdoc.jobs.settings.switches import ARGUMENT, FLAG, PLACEHOLDER, VARIABLE, Switch, named
 from oomdoc.system.frames import Place
 
 SettingValues = Mapping[str, Sequence[Any]]  # by a pattern of names: the values that would do, the best first
@@ -17,7 +18,7 @@ _LEGEND = "# for model and optimizer, put the script's own names"
 
 
 def own_switch(script: ScriptPlan, setting_values: SettingValues) -> tuple[Switch, Any] | None:
-    """The script's most public switch that takes one of these values and has not got it yet, with that value."""
+    """The script's first switch that takes one of these values and has not got it yet, with that value."""
     found = [
         (switch, value)
         for pattern, values in setting_values.items()
@@ -25,7 +26,7 @@ def own_switch(script: ScriptPlan, setting_values: SettingValues) -> tuple[Switc
         for value in values
         if switch.takes(value) and value != switch.value
     ]
-    return min(found, key=lambda setting: KINDS.index(setting[0].kind), default=None)
+    return min(found, key=lambda setting: script.switches.index(setting[0]), default=None)
 
 
 def by_switches(variant: Edit, settings: Sequence[tuple[Switch, Any]], changes: Mapping[str, Any]) -> Edit:
@@ -33,7 +34,7 @@ def by_switches(variant: Edit, settings: Sequence[tuple[Switch, Any]], changes: 
 
     `settings` are what the user has to set, and `changes` what makes a trial do the same.
     """
-    are_flags = all(switch.kind == FLAG and not switch.goes_first for switch, _ in settings)
+    are_flags = all(switch.kind == FLAG and switch.is_typed and not switch.goes_first for switch, _ in settings)
     arguments = tuple(word for switch, value in settings for word in switch.words(value)) if are_flags else ()
     code = once(*(instruction(switch, value) for switch, value in settings))
     return dataclasses.replace(variant, changes=changes, code=code, arguments=arguments, is_own_switch=True)
@@ -41,13 +42,17 @@ def by_switches(variant: Edit, settings: Sequence[tuple[Switch, Any]], changes: 
 
 def instruction(switch: Switch, value: Any) -> str:
     """A line that tells the user to set the switch."""
-    if switch.kind == PLACEHOLDER:
-        return f"# with {value} for {switch.spelling}"
-    if switch.kind == FLAG:
-        return f"# with {' '.join(switch.words(value))}"
-    owner = f"in {switch.owner}(...) " if switch.owner else ""
     places = ", ".join(f"{file}:{line}" for file, line in switch.places)
-    return f"{switch.spelling}={value!r}  # {owner}at {places or 'its line'}"
+    if switch.kind in (PLACEHOLDER, ARGUMENT):
+        return f"# with {value} for {switch.spelling.rstrip('=')}"
+    if switch.kind == VARIABLE:
+        return f"# with {switch.spelling}={value} in front of the command"
+    if switch.kind == FLAG:
+        where = "" if switch.is_typed else f"  # at {places or 'the line that starts the script'}"
+        return f"# with {' '.join(switch.words(value))}{where}"
+    owner = f"in {switch.owner}(...) " if switch.owner else ""
+    written = as_written(value, switch.spans[0]) if switch.spans else repr(value)
+    return f"{switch.spelling}={written}  # {owner}at {places or 'its line'}"
 
 
 def placed(variant: Edit, script: ScriptPlan) -> Edit:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
 from oomdoc.fixes.switching import by_switches
-from oomdoc.jobs.command.switches import VALIDATION_BATCH_NAMES, named
+from oomdoc.jobs.settings.switches import VALIDATION_BATCH_NAMES, named
 from oomdoc.record.options import Options
 
 

@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from oomdoc.guard import trackers
@@ -16,12 +16,10 @@ from oomdoc.guard.family import Family
 from oomdoc.guard.rules import Rules
 from oomdoc.guard.shadow import Shadow
 from oomdoc.guard.stopped import Prevented
-from oomdoc.system import scratch
-from oomdoc.system.compiling import prepended
+from oomdoc.system import scratch, startup
 from oomdoc.system.errors import MeasureError
 from oomdoc.system.units import MIB
 
-_STARTUP = Path(__file__).with_name("startup")
 # A Unix socket's path holds 108 bytes, and multiprocessing or Ray add up to about 70 to TMPDIR.
 _LONGEST_SCRATCH_PARENT = 16
 _FULL_DISK_BYTES = MIB  # free: a write that failed may have left a few blocks
@@ -62,6 +60,7 @@ class Guard:
         self._project, self._lock = Path.cwd(), threading.Lock()
         self._changes: dict[str, int] = {}
         self._stopped: dict[tuple[str, str], None] = {}
+        self._edited: set[str] = set()  # by oomdoc, and so no change of the job's
         self._caches: list[str] = []
         self._cleanup = contextlib.ExitStack()
         self.full_folder: Path | None = None  # the temporary one, if its disk was full when a trial ended
@@ -95,7 +94,7 @@ class Guard:
             "OOMDOC_FIRST_PID": "",  # which that process fills in
             "OOMDOC_ALLOW_NETWORK": str(int(self._allows_network)),
             "OOMDOC_ALLOW_UPLOADS": str(int(self._allows_uploads)),
-            "PYTHONPATH": prepended("PYTHONPATH", _STARTUP),
+            **startup.variables(),
             "TMPDIR": str(self._scratch),
             **{name: str(self._scratch / folder) for name, folder in _PRIVATE_CACHES.items()},
             **_REMOTE_CACHES_OFF,
@@ -103,13 +102,18 @@ class Guard:
             **trackers.variables(self._scratch),
         }
 
-    def start_trial(self, number: int) -> None:
-        """Make the shadow and the TMPDIR that `inside.enter_trial` moves to, so that no trial resumes from another."""
+    def start_trial(self, number: int, edited_files: Mapping[str, bytes] | None = None) -> None:
+        """Make the shadow and the TMPDIR that `inside.enter_trial` moves to, so that no trial resumes from another.
+
+        The trial will find the `edited_files` in place of the real ones.
+        """
         shadow, temporary = self._shadow.of_trial(number), self._scratch / str(number)
         try:
             for folder in (shadow.folder, shadow.files, *self._folders_of_trial(number)):
                 folder.mkdir()
             shadow.inherit(self._shadow)
+            for path, content in (edited_files or {}).items():
+                self._edited.add(shadow.lay_over(path, content))
         except OSError as error:
             raise MeasureError(f"Cannot make a trial's folder: {error}. Set TMPDIR to one with free space.") from None
         with contextlib.suppress(OSError):  # Windows may refuse a symlink, but nothing is loaded before a trial there
@@ -186,7 +190,8 @@ class Guard:
         for kind, what in shadow.stopped():
             self._note(kind, what)
         for path, size in shadow.changes().items():
-            if not any(is_hub_ref(path, cache) for cache in self._caches):  # the library's doing, not the job's
+            is_librarys_doing = any(is_hub_ref(path, cache) for cache in self._caches)
+            if not is_librarys_doing and path not in self._edited:
                 with self._lock:
                     self._changes[path] = max(size, self._changes.get(path, 0))
 

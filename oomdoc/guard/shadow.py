@@ -68,6 +68,20 @@ class Shadow:
         if self.origins.exists():
             (self.folder / "changed").write_bytes(b"\1")
 
+    def lay_over(self, path: str, content: bytes) -> str:
+        """Make a real file show this content, and return its path without symlinks. Only for an unguarded process."""
+        real = Path(path).resolve()
+        copy = self.files.joinpath(real.drive.rstrip(":"), *real.parts[1:])
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with copy.open("xb") as file:  # never through a link that may be here already
+            file.write(content)
+        shutil.copymode(real, copy)
+        # Python would take the real file's cached bytecode, if the two had the same size and second.
+        modified_at = real.stat().st_mtime - 2
+        os.utime(copy, (modified_at, modified_at))
+        (self.folder / "changed").write_bytes(b"\1")
+        return str(real)
+
     def _inherit_folder(self, base: "Shadow", folder: Path, source: Path | None) -> None:
         for entry in (base.files / folder).iterdir():
             path = folder / entry.name

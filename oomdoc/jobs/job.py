@@ -9,7 +9,7 @@ A job passes through three stages, each in another process:
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import TYPE_CHECKING, ClassVar, NoReturn, Protocol
 
 from oomdoc.engines.engine import Engine
 from oomdoc.jobs.plan import Plan
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from oomdoc.engines.meter import Meter
     from oomdoc.jobs.command.fix_points import FixPoints
     from oomdoc.jobs.command.plan import ScriptOptions
+    from oomdoc.jobs.launching.job_process import JobProcess
     from oomdoc.jobs.model.placing import PlacedModel
     from oomdoc.jobs.stop_rule import StopRule
     from oomdoc.watcher.steps.tracker import StepTracker
@@ -54,6 +55,7 @@ class TrialContext:
     tracker: "StepTracker"  # for the job to start, once it has opened the card
     stop_rule: "StopRule"
     open_card: Callable[[], "Watcher | None"]  # sets `tracker.meter`. Only a watched trial has a watcher
+    hand_over: "Callable[[JobProcess], NoReturn]"  # ends the trial, since the job has turned out to be that process
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,18 @@ class RunSummary:
     plan: Plan | None = None  # from the first trial
     coverage: Coverage | None = None
     input_bytes: int = 0  # of one batch
+    input_shape: tuple[int, ...] = ()  # of a script's model
+    loader_batch: int | None = None
     why_invalid: str | None = None  # why a run that ended well says nothing about the job that was planned
     notes: tuple[str, ...] = ()
 
 
 class JobRun(Protocol):
     """One trial of a job. The trial calls `run`, then `excuse` if there was an error, and then `summary`."""
+
+    @property
+    def name(self) -> str:
+        """What the report calls the job."""
 
     def run(self) -> None:
         """Run the job. Returns only if it comes to its own end; otherwise the stopping rule ends the trial."""
@@ -106,3 +114,6 @@ class Job(Protocol):
 
     def open(self, engine: Engine, options: Options, fixes: Sequence[FixEffect]) -> LoadedJob:
         """Make the job's `LoadedJob`, in the worker. `fixes` are all that there are."""
+
+    def edited_files(self, options: Options, plan: Plan | None) -> dict[str, bytes]:
+        """The files that a trial with these options is to find changed, for the guard to lay over the real ones."""

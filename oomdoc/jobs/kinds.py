@@ -8,6 +8,10 @@ from typing import ClassVar
 
 from oomdoc.engines.engine import Engine
 from oomdoc.jobs.job import FixEffect, LoadedJob
+from oomdoc.jobs.launching.job_process import JobProcess
+from oomdoc.jobs.plan import Plan
+from oomdoc.jobs.settings import overrides
+from oomdoc.record.cards import Card
 from oomdoc.record.options import Options
 
 
@@ -26,12 +30,17 @@ class Model:
         sys.path += [path for path in self.import_paths if path not in sys.path]
         return LoadedModel(engine, options, fixes, self.pickled)
 
+    def edited_files(self, options: Options, plan: Plan | None) -> dict[str, bytes]:
+        return {}
+
 
 @dataclass(frozen=True)
 class Script:
-    """The options' target, with its arguments and the environment variables that it is to find set."""
+    """The command that the options' target starts, with the environment variables that it is to find set."""
 
     variables: tuple[tuple[str, str], ...] = ()
+    card: Card | None = None  # a simulated one, for the command's steps before the job
+    process: JobProcess | None = None  # where a first trial has found that the command starts the job in another
     noun: ClassVar[str] = "script"
     is_script: ClassVar[bool] = True
 
@@ -39,4 +48,7 @@ class Script:
         from oomdoc.jobs.command.loaded import LoadedScript
 
         os.environ.update(self.variables)
-        return LoadedScript(engine, options, fixes)
+        return LoadedScript(engine, options, None if engine.is_real else self.card, self.process)
+
+    def edited_files(self, options: Options, plan: Plan | None) -> dict[str, bytes]:
+        return overrides.edited_files(overrides.overridden_in(options, plan.script)) if plan else {}

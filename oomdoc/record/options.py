@@ -143,14 +143,16 @@ class Options:
     allow_uploads: bool = _option(
         False, "--allow-uploads", "Let it upload from Python too. Implies --allow-network.", commands=_EVERYWHERE
     )
-    vary: str | None = _option(None, "--vary", "The script's flag or constant that sets the batch.", "NAME", ("fit",))
+    vary: str | None = _option(
+        None, "--vary", "Search this flag, key or constant, such as a width, in the batch's place.", "NAME", ("fit",)
+    )
     search: bool = _option(True, "--no-search", "Do not look for the largest batch and size.", commands=_SEARCHES)
     frontier: bool = _option(False, "--frontier", "Find the largest batch at several sizes.")
     fixes: bool = _option(True, "--no-fixes", "Do not try the fixes.", commands=_SEARCHES)
     timeout_seconds: float = _option(
         300.0, "--timeout", "The longest that one trial may take.", "SECONDS", _SEARCHES, keyword="timeout"
     )
-    script_arguments: tuple[str, ...] = ()
+    script_arguments: tuple[str, ...] = ()  # the words of a command after its first, which is the target
     module: bool = False  # the target is run as by `python -m`
 
     def __post_init__(self) -> None:

@@ -15,3 +15,5 @@ UNUSABLE = "unusable"  # from a survey: torch cannot use the card
 
 # A plain trial saw its memory grow. Only a watched one can tell who holds it, so the runner asks again.
 GROWS = "grows"
+# A first trial saw that the job is a process which its command starts. The search begins again, with that process.
+ELSEWHERE = "elsewhere"

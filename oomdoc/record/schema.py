@@ -74,10 +74,12 @@ class LeftOut:
 @dataclass(frozen=True)
 class Knob:
     name: str  # as the script spells it
-    kind: str  # placeholder, flag, literal, setting or loader
+    kind: str  # placeholder, argument, flag, variable, config, shell, literal or setting
     file: str | None = None
     line: int | None = None
     other_lines: tuple[int, ...] = ()
+    step: float = 1.0  # of a fraction, which the record's batches count in such steps
+    is_other: bool = False  # it is what --vary named in the batch's place, such as a width
 
 
 @dataclass(frozen=True)
@@ -192,6 +194,7 @@ class TrialPoint:
     size: tuple[int, ...] | None
     outcome: str  # fits, memory, model or index
     device_bytes: int | None = None
+    error: str | None = None  # the job's own message, after its file and line, where it refused
 
 
 @dataclass(frozen=True)

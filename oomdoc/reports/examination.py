@@ -106,6 +106,8 @@ def _ceilings(record: Record, verbose: bool) -> Section:
         return
     rows = [(name, heading(value), text(remark, "dim")) for name, value, remark in wording.ceilings(record, verbose)]
     yield columns("llw", rows)
+    if refusal := fit_wording.refusal(record):
+        yield indented(text(refusal, "dim"))
     if ceilings.other_cards and not cards.rows(record):
         batches = " · ".join(f"{card.name}: {card.batch or 'none'}" for card in ceilings.other_cards)
         yield indented(text(f"Largest batch on {batches}"))

@@ -23,7 +23,25 @@ def outcome(record: Record, need: str, is_too_large_to_index: bool) -> str:
 
 def setting(knob: Knob, value: int | None) -> str:
     """Write a value as the user would set it: `--batch-size 8` for a flag, `batch_size=8` in code."""
-    return f"{knob.name} {value}" if knob.name.startswith("-") or knob.name == "batch" else f"{knob.name}={value}"
+    is_spaced = knob.name.startswith(("-", "argument ")) or knob.name == "batch"
+    return f"{knob.name}{' ' if is_spaced else '='}{amount(knob, value)}"
+
+
+def amount(knob: Knob | None, steps: int | None) -> str:
+    """A figure of the record's as the knob takes it, which differs for a fraction."""
+    return f"{steps * knob.step:g}" if knob and steps and knob.step != 1 else str(steps)
+
+
+def refusal(record: Record) -> str:
+    """The job's own message at the refused value that is nearest to the ceiling, if it refused any."""
+    found, job = record.ceilings, record.workload
+    if not found or not job or not job.batch_knob:
+        return ""
+    refused = [point for point in found.tried if point.error and point.size == job.size]
+    if not refused:
+        return ""
+    nearest = min(refused, key=lambda point: abs(point.batch - (found.batch or 0)))
+    return f"It refused {setting(job.batch_knob, nearest.batch)}: {nearest.error}"
 
 
 def ceiling_name(knob: Knob) -> str:

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from oomdoc.record.schema import REAL_ENGINE, Ceilings, Finding, Record, Workload
+from oomdoc.record.schema import REAL_ENGINE, Ceilings, Finding, Knob, Record, Workload
 from oomdoc.reports import close_call, fit_wording, left_out
 from oomdoc.system.units import counted, first_few, format_bytes, format_count, format_range, format_shape
 
@@ -230,8 +230,10 @@ def assumed_card(record: Record) -> str:
 def _script_ceilings(found: Ceilings, workload: Workload, verbose: bool) -> list[tuple[str, str, str]]:
     rows = []
     if workload.batch_knob:
-        remark = _batch_remark(found) + ("; confirmed on the card" if found.confirmed else "")
-        rows.append((fit_wording.ceiling_name(workload.batch_knob), f"{found.batch or 'none'}", remark))
+        knob = workload.batch_knob
+        remark = _batch_remark(found, knob) + ("; confirmed on the card" if found.confirmed else "")
+        value = fit_wording.amount(knob, found.batch) if found.batch else "none"
+        rows.append((fit_wording.ceiling_name(knob), value, remark))
     if workload.size_knob:
         held = f", at batch {workload.batch}" if found.size and workload.batch else ""
         side = f"{found.size[0] if found.size else 'none'}"
@@ -239,15 +241,19 @@ def _script_ceilings(found: Ceilings, workload: Workload, verbose: bool) -> list
     return rows
 
 
-def _batch_remark(ceilings: Ceilings) -> str:
+def _batch_remark(ceilings: Ceilings, knob: Knob | None = None) -> str:
     if not ceilings.batch and ceilings.batch_limit == "search":
         return "the search was cut short"
+    if not ceilings.batch and any(point.error for point in ceilings.tried):
+        return "none that the job takes fits"
     if not ceilings.batch:
-        return "even batch 1 does not fit"
+        return "even the least does not fit" if knob and knob.is_other else "even batch 1 does not fit"
+    if knob and ceilings.batch_limit == "model":
+        return "the job refuses more"
     if ceilings.batch_limit in _LIMITS:
         return _LIMITS[ceilings.batch_limit]
     if 0 < (ceilings.safe_batch or 0) < ceilings.batch:
-        return f"{ceilings.safe_batch} leaves a safe margin"
+        return f"{fit_wording.amount(knob, ceilings.safe_batch)} leaves a safe margin"
     return "with no margin"
 
 

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from oomdoc.record.outcome_kinds import FITS, MEMORY
@@ -36,6 +36,7 @@ class Reading:
 class Ceiling:
     value: int | None  # it was tried, and it fitted
     limit: str  # what stopped the next one up
+    allowed: Sequence[int] | None = None  # the values that the job seems to take, where it has refused others
 
 
 @dataclass(frozen=True)

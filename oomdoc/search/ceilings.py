@@ -11,6 +11,7 @@ from oomdoc.record.options import Options
 from oomdoc.record.outcome_kinds import CRASH, DISTURBED, FITS, MODEL, TIMEOUT, USAGE
 from oomdoc.search import bisection
 from oomdoc.search.bisection import Ceiling, Reading, Search
+from oomdoc.search.refusals import nearest_allowed, search_within_rule
 from oomdoc.trials.outcome import Outcome
 from oomdoc.trials.runner import Runner
 
@@ -82,7 +83,7 @@ def largest_batch(
 
     known = {batch: _reading(on_card)} if on_card else {}
     guess = _first_guess(search, batch, base) if seed is None else seed
-    return search.run(try_at, known, guess, trusted=seed is not None)
+    return search_within_rule(search, try_at, known, batch, guess, trusted=seed is not None)
 
 
 def safe_batch(ceiling: int) -> int:
@@ -90,6 +91,11 @@ def safe_batch(ceiling: int) -> int:
     most = max(1, math.floor(ceiling * _SAFE_SHARE))
     step = rounding_step(most)
     return most // step * step
+
+
+def taken_batch(ceiling: Ceiling, batch: int) -> int:
+    """This batch or, if the job would refuse it, the next smaller one that it takes."""
+    return nearest_allowed(ceiling.allowed, batch) if ceiling.allowed else batch
 
 
 def rounding_step(batch: int) -> int:

@@ -4,11 +4,14 @@ from collections import deque
 from pathlib import Path
 
 from oomdoc.engines.choose import choose
+from oomdoc.engines.virtual import ranks
 from oomdoc.fixes.registry import check_conflicts
-from oomdoc.jobs.command.program import check_script
 from oomdoc.jobs.kinds import Model, Script
+from oomdoc.jobs.launching.typed import check_command
 from oomdoc.jobs.model.loading.targets import check_target
+from oomdoc.jobs.settings.overrides import command_with, overridden_in
 from oomdoc.jobs.validation import check_options
+from oomdoc.record.cards import DEFAULT_CARD, find_card
 from oomdoc.record.options import Options
 from oomdoc.record.schema import Coverage, Record
 from oomdoc.search.examine import examine
@@ -37,12 +40,11 @@ def fit(
     snapshot_path: Path | None = None,
     earlier: Coverage | None = None,
 ) -> Record:
-    """Examine a script. What it prints is shown only if it fails."""
+    """Examine a command. What it prints is shown only if it fails."""
     listener = listener or Listener()
     check_options(options)
     check_placeholders(options)
-    if not options.module:
-        check_script("fit", (options.target, *options.script_arguments))
+    check_command(command_with(options, overridden_in(options, None)))
     choice = choose(options)
     if not choice.engine.runs_cuda:
         raise MeasureError(
@@ -50,8 +52,10 @@ def fit(
         )
     printed: deque[str] = deque(maxlen=_LAST_LINES)
     quiet = Listener(listener.on_progress, listener.on_output if debug.is_on() else printed.append)
+    variables = ranks.variables(options.gpus, options.ranks)  # on a real card too, one rank stands for all
+    job = Script(tuple(variables.items()), choice.card or find_card(DEFAULT_CARD))
     try:
-        return examine(Script(choice.variables), options, quiet, snapshot_path, earlier)
+        return examine(job, options, quiet, snapshot_path, earlier)
     except MeasureError:
         for line in printed:
             listener.on_output(line)

@@ -2,14 +2,19 @@
 
 import contextlib
 import dataclasses
+import os
+import shlex
 from dataclasses import dataclass
 
 from oomdoc.engines.choose import VIRTUAL, choose, twin_of
 from oomdoc.engines.cuda.troubles import TUNING
 from oomdoc.engines.engine import Engine
+from oomdoc.engines.virtual.build import torch_folder
 from oomdoc.findings.machine import notes_on
 from oomdoc.fixes.registry import check_engine, every_fix
 from oomdoc.jobs.job import Job
+from oomdoc.jobs.kinds import Script
+from oomdoc.jobs.launching.job_process import JobProcess
 from oomdoc.jobs.plan import Plan
 from oomdoc.record.cards import Card, RealCard, capped, unlimited
 from oomdoc.record.nccl import with_nccl
@@ -17,7 +22,7 @@ from oomdoc.record.options import Options
 from oomdoc.record.outcome_kinds import CRASH, MEMORY, TIMEOUT, UNUSABLE, USAGE
 from oomdoc.record.schema import Device
 from oomdoc.search.need import as_needed
-from oomdoc.system.errors import InternalError, MeasureError, OomdocError
+from oomdoc.system.errors import InternalError, MeasureError, OomdocError, UsageError
 from oomdoc.system.units import format_bytes
 from oomdoc.trials.client import WorkerClient
 from oomdoc.trials.outcome import Outcome
@@ -32,14 +37,39 @@ class Measurement:
     engine: Engine  # of `need`
 
 
+class _JobIsElsewhere(Exception):
+    def __init__(self, process: JobProcess) -> None:
+        self.process = process
+
+
+def started(options: Options, listener: Listener, job: Job) -> tuple["Devices", Plan]:
+    """Start the devices and run the first trial. If the job is a process that the command starts, start again there."""
+    with contextlib.ExitStack() as unless_started:
+        devices = unless_started.enter_context(Devices(options, listener, job))
+        try:
+            plan = devices.start()
+        except _JobIsElsewhere as found:
+            process = found.process
+        else:
+            unless_started.pop_all()
+            return devices, plan
+    if os.path.realpath(process.torch_folder) != os.path.realpath(torch_folder()):
+        raise UsageError(
+            f"The job runs in {process.executable}, which has another torch than oomdoc's own Python. "
+            f"Install oomdoc there, and run that one: {shlex.quote(process.executable)} -m oomdoc fit ..."
+        )
+    assert isinstance(job, Script)
+    return started(options, listener, dataclasses.replace(job, process=process))
+
+
 class Devices(contextlib.ExitStack):
     """Starts the workers of one command, and says which of them gives the verdict, searches and confirms.
 
     It has a simulated card, a real one, or a real one with its twin: a virtual GPU of the same size and kind.
 
-    `examine` makes one in a `with` block, whose end closes the workers. It calls `start`, then `use_plan` for a script
-    whose knobs have been found, and then `measure`. Any device that cannot run the job has been dropped by then, and
-    the searches take their runners from the properties. `notes` collects what the report must say.
+    `started` makes one and calls `start`. `examine` holds it in a `with` block, whose end closes the workers, and calls
+    `use_plan` for a script whose knobs have been found, and then `measure`. Any device that cannot run the job has been
+    dropped by then, and the searches take their runners from the properties. `notes` collects what the report must say.
     """
 
     def __init__(self, options: Options, listener: Listener, job: Job) -> None:
@@ -101,10 +131,12 @@ class Devices(contextlib.ExitStack):
             self.simulator = self.simulator or Runner(self._client(self.choice.engine), self._listener)
             self._use(self.choice.card)
         outcome = self.simulator.make_plan(self._options) if self.simulator else None
-        if self._real and not (outcome and (outcome.plan or outcome.kind == USAGE)):
+        if self._real and not (outcome and (outcome.plan or outcome.job_process or outcome.kind == USAGE)):
             self._drop_twin(outcome.message if outcome else None)
             outcome = self._real.make_plan(self._options)
         assert outcome
+        if outcome.job_process:
+            raise _JobIsElsewhere(outcome.job_process)
         plan = measured(outcome).plan
         if not plan:
             raise MeasureError(
@@ -113,6 +145,9 @@ class Devices(contextlib.ExitStack):
             )
         self.use_plan(plan)
         return plan
+
+    def use_options(self, options: Options) -> None:
+        self._options = options
 
     def use_plan(self, plan: Plan) -> None:
         for runner in filter(None, (self._real, self.simulator)):

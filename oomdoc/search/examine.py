@@ -17,7 +17,7 @@ from oomdoc.record.options import Options, measuring_flags
 from oomdoc.record.schema import Coverage, Peak, Record, Workload
 from oomdoc.search.cards import split_cards, with_cards
 from oomdoc.search.choosing_fixes import find_fixes, untried_notes
-from oomdoc.search.devices import Devices, Measurement
+from oomdoc.search.devices import Devices, Measurement, started
 from oomdoc.search.evidence import cases_with_evidence, why_nothing_fits
 from oomdoc.search.find_ceilings import find_ceilings
 from oomdoc.search.frontier import with_frontier
@@ -46,8 +46,9 @@ def examine(
         options, further_cards = split_cards(asked)
     pool = ThreadPoolExecutor(_THREADS)
     try:
-        with Devices(options, listener, job) as devices:
-            plan, options = _plan(devices, options, earlier, pool)
+        devices, plan = started(options, listener, job)
+        with devices:
+            plan, options = _complete_plan(devices, plan, options, earlier, pool)
             measurement = _measure(devices, options, snapshot_path)
             assert measurement.need.breakdown
             peak = measurement.need.breakdown.peak
@@ -73,9 +74,10 @@ def examine(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _plan(devices: Devices, options: Options, earlier: Coverage | None, pool: Executor) -> tuple[Plan, Options]:
-    """Run the first trial. Returns its plan, and the options with the batch and the size that it found."""
-    plan = devices.start()
+def _complete_plan(
+    devices: Devices, plan: Plan, options: Options, earlier: Coverage | None, pool: Executor
+) -> tuple[Plan, Options]:
+    """Find a script's knobs. Returns the plan, and the options with the batch and the size that it has."""
     if earlier:
         stop_point = dataclasses.replace(
             plan.stop_point,
@@ -88,6 +90,10 @@ def _plan(devices: Devices, options: Options, earlier: Coverage | None, pool: Ex
         options = dataclasses.replace(options, batch=plan.batch, size=plan.size)
         check_options(options)
         return plan, options
+    assert plan.script
+    if plan.script.ranks > 1:  # as its launcher has them, which brings the allowance for NCCL
+        options = dataclasses.replace(options, ranks=plan.script.ranks)
+        devices.use_options(options)
     plan = with_knobs(devices.search_runner, options, plan, pool)
     devices.use_plan(plan)
     assert plan.script
@@ -161,7 +167,7 @@ def _workload(watched: Record, options: Options, plan: Plan, measurement: Measur
         left_out=plan.left_out,
         quantization=None if script else plan.quantization,  # a script's kind is not read
         follows_config=bool(plan.pretrained),
-        batch_knob=knob_of(script.batch_knob, options) if script and script.batch_knob else None,
+        batch_knob=knob_of(script.batch_knob, options, script.turns_batch) if script and script.batch_knob else None,
         size_knob=knob_of(script.size_knob, options) if script and script.size_knob else None,
         folder=os.curdir if script else None,
     )

@@ -3,13 +3,14 @@
 import dataclasses
 from concurrent.futures import Executor
 
+from oomdoc.jobs.command.plan import ScriptPlan
 from oomdoc.jobs.plan import Plan, Size
 from oomdoc.record.cards import COMMON_CARDS, find_card
 from oomdoc.record.options import Options
 from oomdoc.record.outcome_kinds import MEMORY
 from oomdoc.record.schema import CardCeiling, Ceilings
 from oomdoc.search.bisection import SEARCH, Ceiling, Search
-from oomdoc.search.ceilings import SizeCeiling, largest_batch, largest_size, safe_batch
+from oomdoc.search.ceilings import SizeCeiling, largest_batch, largest_size, safe_batch, taken_batch
 from oomdoc.search.devices import Devices, Measurement
 from oomdoc.search.verdict import clear_batch
 from oomdoc.trials.runner import Runner
@@ -35,7 +36,7 @@ def find_ceilings(
     has_cheap_trials = not plan.script and not options.compile
     names = COMMON_CARDS if devices.choice.assumed and has_cheap_trials else ()
     other_cards = [pool.submit(_ceiling_on, name, runner, options, measurement) for name in names]
-    data_limit = plan.script.largest_batch if plan.script else None
+    data_limit = _data_limit(plan.script) if plan.script else None
     batch = _steady_batch(runner, options, data_limit) if options.batch else None
     size = sizing.result() if sizing else None
 
@@ -65,15 +66,22 @@ def find_ceilings(
     )
 
 
+def _data_limit(script: ScriptPlan) -> int | None:
+    """The knob's value at which one batch holds every sample. The knob may be the total of several ranks."""
+    if not (script.largest_batch and script.batch_knob and script.turns_batch):
+        return None
+    return script.largest_batch * max(1, script.batch_knob.steps // (script.loader_batch or script.batch_knob.steps))
+
+
 def _steady_batch(runner: Runner, options: Options, most: int | None) -> Ceiling:
     """The largest batch, of at most `most`. It is lowered if a batch a tenth smaller runs out."""
     tolerance = _SCRIPT_TOLERANCE if runner.plan and runner.plan.script else Search.tolerance
     found = largest_batch(runner, options, *runner.on_card_and_whole(options), tolerance=tolerance, most=most)
-    if found.limit == SEARCH and most and (found.value or 0) >= most:
+    if found.limit == SEARCH and most and (found.value or 0) >= taken_batch(found, most):
         return Ceiling(found.value, DATA)
     if not found.value or found.limit != MEMORY or runner.is_real:
         return found
-    smaller = dataclasses.replace(options, batch=max(safe_batch(found.value), options.accumulate))
+    smaller = dataclasses.replace(options, batch=max(taken_batch(found, safe_batch(found.value)), options.accumulate))
     if runner.run(smaller).kind == MEMORY:  # the ceiling fitted only by the luck of the cache's layout
         return _steady_batch(runner, smaller, smaller.batch)
     return found
@@ -127,5 +135,5 @@ def _safe_batch(checker: Runner, searched_on: Runner, options: Options, ceiling:
     if not ceiling.value or ceiling.limit != MEMORY:
         return ceiling.value
     if searched_on.is_real:
-        return max(safe_batch(ceiling.value), options.accumulate)
-    return clear_batch(checker, options, ceiling.value)
+        return max(taken_batch(ceiling, safe_batch(ceiling.value)), options.accumulate)
+    return clear_batch(checker, options, ceiling)

@@ -7,7 +7,8 @@ from oomdoc.record.nccl import with_nccl
 from oomdoc.record.options import Options
 from oomdoc.record.outcome_kinds import MEMORY
 from oomdoc.record.schema import Finding
-from oomdoc.search.ceilings import rounding_step, safe_batch
+from oomdoc.search.bisection import Ceiling
+from oomdoc.search.ceilings import rounding_step, safe_batch, taken_batch
 from oomdoc.search.devices import Devices, Measurement
 from oomdoc.trace.uncertainty import is_narrow_fit
 from oomdoc.trials.outcome import Outcome
@@ -32,10 +33,12 @@ def is_close_call(devices: Devices, options: Options, measurement: Measurement, 
     return peak.reserved_bytes <= nearly_bytes or (was_close and peak.allocated_bytes <= card.usable_bytes)
 
 
-def clear_batch(runner: Runner, options: Options, ceiling: int) -> int | None:
+def clear_batch(runner: Runner, options: Options, found: Ceiling) -> int | None:
     """The largest of a few round batches that is no close call. A ceiling with nothing below it stands for itself."""
-    first = max(safe_batch(ceiling), options.accumulate)
-    lower = {max(_rounded_up(share * ceiling), options.accumulate) for share in _LOWER_SHARES}
+    ceiling = found.value
+    assert ceiling
+    first = max(taken_batch(found, safe_batch(ceiling)), options.accumulate)
+    lower = {max(taken_batch(found, _rounded_up(share * ceiling)), options.accumulate) for share in _LOWER_SHARES}
     lower = {batch for batch in lower if batch < first}
     for batch in [first, *sorted(lower, reverse=True)]:
         trial = dataclasses.replace(options, batch=batch)

@@ -18,6 +18,7 @@ Frame = Mapping[str, Any]  # filename, line, name; innermost first
 
 _OWN_FOLDER = str(Path(os.path.abspath(__file__)).parents[1]).replace("\\", "/") + "/"
 _STANDARD_FOLDER = sysconfig.get_path("stdlib").replace("\\", "/") + "/"
+_SCRIPTS_FOLDER = sysconfig.get_path("scripts").replace("\\", "/")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
 _PLUMBING = re.compile(r"/lib/python\d[\d.]*/|/Python\d+/Lib/|/torchinductor_|^<(?!ipython|stdin|python-input)")
 _NATIVE = re.compile(r"^(\?*|.*\.(c|cc|cpp|cu|cuh|h|hpp|pyx|pxi|so[\d.]*|S))$")
@@ -40,7 +41,7 @@ class Place(NamedTuple):
 def origin_of(filename: str) -> int:
     """Whose code a file is: USER, LIBRARY, TORCH, or PLUMBING for oomdoc, Python itself and native code."""
     path = filename.replace("\\", "/")
-    if path.startswith(_OWN_FOLDER) or _NATIVE.match(path):
+    if path.startswith(_OWN_FOLDER) or _NATIVE.match(path) or is_console_script(path):
         return PLUMBING
     if installed := _INSTALLED.match(path):
         package = installed[1].split("/")[0]
@@ -48,6 +49,11 @@ def origin_of(filename: str) -> int:
             return TORCH
         return PLUMBING if package in ("typer", "click") else LIBRARY
     return PLUMBING if path.startswith(_STANDARD_FOLDER) or _PLUMBING.search(path) else USER
+
+
+def is_console_script(filename: str) -> bool:
+    """Whether it is one of the few lines that pip writes to start a package's command."""
+    return os.path.dirname(filename).replace("\\", "/") == _SCRIPTS_FOLDER and not filename.endswith(".py")
 
 
 def is_ours(filename: str) -> bool:
@@ -74,10 +80,10 @@ def short_path(filename: str) -> str:
     return installed[1] if installed else filename
 
 
-def show_paths_from_here() -> None:
-    """Make shown paths relative to the present working folder. Call it before the user's code can change folder."""
+def show_paths_from(folder: Path) -> None:
+    """Make shown paths relative to the folder in which the user typed the command, wherever the job then goes."""
     global _start_folder
-    _start_folder = Path.cwd()
+    _start_folder = folder
     shown_path.cache_clear()
 
 

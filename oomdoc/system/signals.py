@@ -39,7 +39,7 @@ def handled(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iter
         yield
     finally:
         for number, earlier in previous.items():
-            signal.signal(number, earlier)
+            signal.signal(number, earlier or signal.SIG_DFL)  # None stands for native code's, which is lost
 
 
 @contextlib.contextmanager

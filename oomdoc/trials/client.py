@@ -3,28 +3,26 @@
 import contextlib
 import dataclasses
 import itertools
-import os
 import pickle
-import re
 import subprocess
 import threading
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import IO
 
 from oomdoc.engines.engine import Engine
-from oomdoc.engines.launch import Launch, python_command
+from oomdoc.engines.launch import Launch
 from oomdoc.guard.stopped import Prevented
 from oomdoc.jobs.job import FixEffect, Job
 from oomdoc.record.options import Options
 from oomdoc.record.outcome_kinds import CRASH, FITS, GROWS, INDEX, MEMORY, TIMEOUT
-from oomdoc.system import debug, frames, scratch
+from oomdoc.system import debug, scratch
 from oomdoc.system.errors import MeasureError
-from oomdoc.system.files import relative_path
 from oomdoc.system.processes import HostMemoryGuard, kill_tree
 from oomdoc.system.signals import signal_name
+from oomdoc.system.startup import python_command
+from oomdoc.trials.crashes import SIMULATORS_FAULT, place_in
 from oomdoc.trials.outcome import Outcome
 from oomdoc.trials.protocol import LOADING, NEEDS_FRESH_PROCESS, TrialRequest, WorkerSetup, receive, send
 
@@ -32,7 +30,6 @@ from oomdoc.trials.protocol import LOADING, NEEDS_FRESH_PROCESS, TrialRequest, W
 MAX_OUTPUT_CHARACTERS = 20_000
 _MAX_LINE_BYTES = 4096  # a longer line is passed on in parts
 _RELAY_SECONDS = 1  # to wait for a killed worker's last output
-_STACK_LINE = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
 
 
 class WorkerClient:
@@ -83,7 +80,7 @@ class WorkerClient:
             if start_status:  # the worker could not start
                 return self._outcome(LOADING, start_status, trial)
         request = next(self._ids)
-        self._guard.start_trial(request)
+        self._guard.start_trial(request, self._setup.job.edited_files(trial.options, trial.plan))
         try:
             if self._setup.forks:
                 status = self._run_in_fork(request, trial)
@@ -218,21 +215,15 @@ class WorkerClient:
 
 def _without_outcome(status: int, crash: str, trial: TrialRequest, noun: str) -> Outcome:
     """The outcome of a trial that left none, from its exit status and the stack that faulthandler wrote."""
-    stack = [{"filename": name, "line": int(line)} for name, line in _STACK_LINE.findall(crash)]
-    frame = frames.telling_frame(stack)
-    where = ""
-    if frame:
-        name = frames.short_path(frame["filename"])
-        if os.path.isabs(name):
-            name = relative_path(name, Path.cwd())
-        where = f" at {name}:{frame['line']}"
+    where = place_in(crash)
     if crash.startswith("Timeout"):
         seconds = trial.options.timeout_seconds
         return Outcome(
             TIMEOUT, f"The {noun} was still running{where} after {seconds:g} s. If it is only slow, raise --timeout."
         )
     if status < 0:
-        advice = "The system does that when RAM runs out." if status == -9 else "Run it without oomdoc to check."
+        advice = SIMULATORS_FAULT if trial.card and crash else "Run it without oomdoc to check."
+        advice = "The system does that when RAM runs out." if status == -9 else advice
         return Outcome(CRASH, f"The {noun}'s process was killed by {signal_name(-status)}{where}. {advice}")
     return Outcome(
         CRASH,

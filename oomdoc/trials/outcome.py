@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
+from oomdoc.jobs.launching.job_process import JobProcess
 from oomdoc.jobs.plan import Plan
 from oomdoc.record.cards import RealCard
 from oomdoc.record.outcome_kinds import FITS
@@ -20,6 +21,8 @@ class Outcome:
     context_bytes: int = 0
     failure: Failure | None = None
     input_bytes: int = 0
+    input_shape: tuple[int, ...] = ()  # these two only of a script
+    loader_batch: int | None = None
     resting_bytes: int = 0  # allocated between steps, without gradients
     lasting_bytes: int = 0  # allocated at the end of a step: weights, gradients and optimizer state
     training_bytes: int = 0  # the allocated peak of forward and backward, without the optimizer's
@@ -28,6 +31,7 @@ class Outcome:
     was_full: bool = False  # the allocator had to give its cache back to go on
     grows: bool = False  # a watched trial found that it keeps more at every step
     plan: Plan | None = None  # from a job's first trial
+    job_process: JobProcess | None = None  # or this, if the job is elsewhere
     coverage: Coverage | None = None  # of a script
     real_card: RealCard | None = None
     notes: tuple[str, ...] = ()

@@ -10,7 +10,7 @@ from oomdoc.jobs.plan import Plan
 from oomdoc.record.cards import Card, unlimited
 from oomdoc.record.nccl import nccl_bytes, with_nccl
 from oomdoc.record.options import Options
-from oomdoc.record.outcome_kinds import DISTURBED, FITS, GROWS, INDEX, MEMORY, OUR_FAULT, USAGE
+from oomdoc.record.outcome_kinds import DISTURBED, FITS, GROWS, INDEX, MEMORY, MODEL, OUR_FAULT, USAGE
 from oomdoc.record.schema import TrialPoint
 from oomdoc.system import debug
 from oomdoc.system.errors import InternalError, MeasureError, UsageError
@@ -119,9 +119,9 @@ class Runner:
         with self._lock:
             self.trials += 1
             if is_own_card and options.batch:
-                point = TrialPoint(
-                    options.batch, options.size, outcome.kind, outcome.device_bytes if outcome.fits else None
-                )
+                device_bytes = outcome.device_bytes if outcome.fits else None
+                error = outcome.message.partition("\n")[0] if outcome.kind == MODEL else None
+                point = TrialPoint(options.batch, options.size, outcome.kind, device_bytes, error)
                 self.tried.append((options, point))
         return outcome
 

@@ -13,7 +13,7 @@ from oomdoc.jobs.figures import TrialFigures, use_of
 from oomdoc.jobs.job import FixEffect, JobRun, LoadedJob, TrialContext
 from oomdoc.jobs.stop_rule import StopRule
 from oomdoc.record.cards import capped
-from oomdoc.record.outcome_kinds import FITS, GROWS, INDEX, MEMORY, MODEL, TIMEOUT
+from oomdoc.record.outcome_kinds import ELSEWHERE, FITS, GROWS, INDEX, MEMORY, MODEL, TIMEOUT
 from oomdoc.record.schema import Failure
 from oomdoc.system import frames
 from oomdoc.system.units import counted, format_bytes
@@ -30,7 +30,7 @@ _WARNING_SECONDS = 1  # how long before the worker's watchdog a trial times itse
 _USABLE_SHARE = 0.95  # of the card, for a projected leak: tensors that arrive one by one leave holes between them
 _SLIGHT_LEAK_PERCENT = 1  # of the peak. A judgement: a projection that adds no more does not overturn a trial that fit
 _SLIGHT_KEPT_SHARE = 0.03  # of the peak: the error to which the tests hold the cost of a sample
-_NOTHING_ON_GPU = "The script put nothing on the GPU. Check that it calls .cuda() or .to('cuda') in its own process."
+_NOTHING_ON_GPU = "The script put nothing on the GPU. Check that it calls .cuda() or .to('cuda')."
 
 
 class Trial:
@@ -58,7 +58,14 @@ class Trial:
     def run(self) -> NoReturn:
         request, tracker = self._request, self._tracker
         context = TrialContext(
-            request.options, request.plan, request.card, self._fixes, tracker, self._stop_rule, self._open_card
+            options=request.options,
+            plan=request.plan,
+            card=request.card,
+            fixes=self._fixes,
+            tracker=tracker,
+            stop_rule=self._stop_rule,
+            open_card=self._open_card,
+            hand_over=lambda process: self._leave(Outcome(ELSEWHERE, job_process=process)),
         )
         tracker.listeners.append(self._figures)
         self._run = self._job.start(context)
@@ -124,6 +131,8 @@ class Trial:
             plan=summary.plan,
             coverage=summary.coverage,
             input_bytes=summary.input_bytes,
+            input_shape=summary.input_shape,
+            loader_batch=summary.loader_batch,
             notes=(*summary.notes, *meter.notes()),
         )
         if self._watcher:
@@ -173,7 +182,7 @@ class Trial:
         request, meter = self._request, watcher.meter
         choice = Choice(self._engine, request.card, cap_bytes=request.cap_bytes)
         device = choice.device_as_found(meter.describe(), meter.index)
-        target = request.options.target
+        target = self._run.name
         case, history = conclude(watcher, self._engine.name, device, target, ended, error, was_caught=was_caught)
         parts = case.parts
         if not error:

@@ -25,12 +25,12 @@ from typing import IO, NoReturn
 
 import psutil
 
-from oomdoc.engines.launch import python_command
 from oomdoc.guard import inside as guard
 from oomdoc.guard.seccomp import kill_unasked
 from oomdoc.record.cards import Card
 from oomdoc.record.outcome_kinds import FITS
 from oomdoc.system import debug, frames
+from oomdoc.system.startup import python_command
 from oomdoc.trials.outcome import Outcome
 from oomdoc.trials.protocol import LOADING, NEEDS_FRESH_PROCESS, Leave, TrialRequest, WorkerSetup, receive, send
 
@@ -203,7 +203,9 @@ class Worker:
         while True:
             if select.select([self._requests], [], [], _POLL_SECONDS if running else None)[0]:
                 request, trial = receive(self._requests)
+                self._start_watchdog(request, trial.options.timeout_seconds)
                 self._job.prepare_for(trial.plan)
+                faulthandler.cancel_dump_traceback_later()
                 running[self._fork(request, trial)] = request
             for pid in list(running):
                 finished, status = os.waitpid(pid, os.WNOHANG)
@@ -344,7 +346,7 @@ def main() -> None:
     replies = open(os.dup(1), "wb", buffering=0)  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    frames.show_paths_from_here()
+    frames.show_paths_from(Path.cwd())
     debug.start_logging()
     guard.start()
     try:

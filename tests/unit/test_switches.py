@@ -1,17 +1,14 @@
 """Finding and turning a script's switches, without running it."""
 
-import ast
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oomdoc.jobs.command.switches import (
+from oomdoc.jobs.settings.switches import (
     BATCH_NAMES,
     FLAG,
     SIZE_NAMES,
     Switch,
-    literals_in,
     named,
     switches_in,
     with_flag,
@@ -50,9 +47,3 @@ def test_a_count_that_is_turned_reads_back(arguments, value):
             turned = with_flag(arguments, switch, value)
             assert len(turned) == len(arguments)
             assert [each.value for each in switches_in(turned) if each.spelling == switch.spelling][-1] == value
-
-
-def test_constants_are_found_under_their_names():
-    source = "a, b = 1, 2\nself.c: int = 3\nf(d=4, e=x)\n{'f': 5, **y}\ndef g(h, i=6): z['j'] = 7"
-    found = {name: each.value for name, each in literals_in(ast.parse(source))}
-    assert found == {"a": 1, "b": 2, "c": 3, "d": 4, "f": 5, "i": 6, "j": 7}

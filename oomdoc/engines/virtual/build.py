@@ -53,6 +53,7 @@ def environment() -> dict[str, str]:
     return {
         # The guard's libraries do nothing unless the process is also given a shadow folder to divert its writes to.
         "LD_PRELOAD": prepended("LD_PRELOAD", folder / _LIBRARY, *native.libraries()),
+        "OOMDOC_DRIVER": str(folder / _LIBRARY),  # for a process whose shell script has set LD_PRELOAD anew
         "LD_LIBRARY_PATH": prepended("LD_LIBRARY_PATH", folder),
         "CUDA_VISIBLE_DEVICES": "0",
         "OOMDOC_CARD_QUIRKS": "",

@@ -33,6 +33,7 @@ class VirtualEngine(Engine):
         from oomdoc.engines.virtual import runtime
 
         assert card
+        ranks.list_every_card()
         runtime.insert(card)
         ranks.connect()
 

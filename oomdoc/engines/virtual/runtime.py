@@ -67,7 +67,7 @@ class VirtualMeter(Meter):
         return skip_weight_init.making_data()
 
     def notes(self) -> list[str]:
-        notes = [*ranks.notes, *pretrained.notes(), *policy.guessed_shapes_notes(STORE.guesses)]
+        notes = [*ranks.notes(), *pretrained.notes(), *policy.guessed_shapes_notes(STORE.guesses)]
         if torch.backends.cudnn.benchmark:
             notes.append("cudnn.benchmark is on: on a real card the first step may briefly take most of what is free.")
         if call := unsupported_call():

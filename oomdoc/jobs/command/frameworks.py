@@ -7,7 +7,7 @@ from typing import Any
 
 from oomdoc.compat import patches
 from oomdoc.jobs.command.loaders import Loaders
-from oomdoc.jobs.command.switches import SETTING, Switch
+from oomdoc.jobs.settings.switches import SETTING, Switch
 from oomdoc.jobs.stop_rule import STEADY_STEPS
 from oomdoc.system import frames
 

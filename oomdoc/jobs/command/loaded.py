@@ -1,78 +1,125 @@
-"""A script inside a worker: its statements, and the part of its start that all trials share."""
+"""A command inside a worker: the program that is its job, and the start of it that all trials share."""
 
+import dataclasses
 import os
 import sys
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from oomdoc.engines.engine import Engine
-from oomdoc.jobs.command.execution import become_main, run_module, run_statements
-from oomdoc.jobs.command.overrides import arguments_with, overridden_in, wanted_names
-from oomdoc.jobs.command.program import Statement, read_program
-from oomdoc.jobs.command.script_run import ScriptRun
+from oomdoc.engines.virtual import ranks
+from oomdoc.jobs.command.execution import become_main, run_module, run_statements, sources_of
+from oomdoc.jobs.command.script_run import ReadyScript, ScriptRun
 from oomdoc.jobs.command.shared_start import import_all, import_libraries
-from oomdoc.jobs.job import FixEffect, JobRun, TrialContext
+from oomdoc.jobs.command.statements import Statement, statements_in
+from oomdoc.jobs.job import JobRun, TrialContext
+from oomdoc.jobs.launching.job_process import JobProcess, JobSearch
+from oomdoc.jobs.launching.program import MODULE, Program
+from oomdoc.jobs.launching.starter import Starter
 from oomdoc.jobs.model.random_draws import seed_everything
 from oomdoc.jobs.plan import Plan
+from oomdoc.jobs.settings.overrides import arguments_with, command_with, edited, edits_by_file, overridden_in
+from oomdoc.jobs.settings.reading import FilesRead
+from oomdoc.record.cards import Card
 from oomdoc.record.options import Options
 
 
 class LoadedScript:
-    """The `LoadedJob` of a script. The worker calls `preload`, and then `prepare_for` and `start` for each trial."""
+    """The `LoadedJob` of a command. The worker calls `preload`, and then `prepare_for` and `start` for each trial.
+
+    The job runs in this process. Where the command starts it as another `process`, this one takes that one's place.
+    """
 
     is_loaded = True  # a script's worker is never used twice without a fork
 
-    def __init__(self, engine: Engine, options: Options, fixes: Sequence[FixEffect]) -> None:
+    def __init__(self, engine: Engine, options: Options, card: Card | None, process: JobProcess | None) -> None:
+        os.environ["MPLBACKEND"] = "agg"  # a figure must not wait to be closed
         self._engine = engine
         self._options = options
-        self._switch_names = wanted_names(options, [fix.switch_names for fix in fixes])
-        self._statements: list[Statement] = []  # those that each trial has still to run
-        self._namespace: dict[str, Any] | None = None
-        self._has_shared = False
+        self._starter = Starter(engine, card, process)
+        self._files_read = FilesRead()
+        self._is_open = False
+        self._program: Program | None = None  # None: the command is no Python, and its job has yet to be found
+        self._sources: dict[str, str] = {}
+        self._statements: list[Statement] = []
+        self._namespace: dict[str, Any] = {}
+        self._shared_count = 0  # of the statements, which have been run here
+        self._has_imported_all = False
 
     def preload(self) -> None:
         self._open()
         import_libraries(self._statements)
 
     def prepare_for(self, plan: Plan | None) -> None:
-        # On a real card any of the start may start the driver, which no later fork could use. Its trials are few.
-        if not plan or not plan.script or self._has_shared or self._engine.is_real:
+        """Run the shared start. A later plan may share more than the last did, but never less."""
+        if not plan or not plan.script:
             return
-        self._has_shared = True
-        namespace = self._open()
+        self._files_read.stop()
+        # On a real card any of the start may start the driver, which no later fork could use. Its trials are few.
+        if self._engine.is_real:
+            return
+        self._open()
         shared = plan.script.shared_start
-        seed_everything()
-        run_statements(self._statements[: shared.statements], namespace)
-        del self._statements[: shared.statements]
-        import_all(shared.libraries)
+        if not self._shared_count:
+            seed_everything()
+        run_statements(self._statements[self._shared_count : shared.statements], self._namespace)
+        self._shared_count = max(self._shared_count, shared.statements)
+        if not self._has_imported_all and self._shared_count >= shared.statements_before_libraries:
+            self._has_imported_all = True
+            import_all(shared.libraries)
 
     def forget(self) -> None:
-        self._namespace = None
+        self._is_open = False
 
     def start(self, context: TrialContext) -> JobRun:
-        namespace = self._open()
-        if not self._has_shared:
+        overridden = overridden_in(context.options, context.plan.script if context.plan else None)
+        command = command_with(context.options, overridden)
+        restarts = any(switch.restarts_command and value != switch.value for switch, value in overridden.items())
+        if not self._is_open or restarts:
+            self._load(self._starter.enter(command))
+        else:
+            self._program = self._starter.reenter(command)
+        edits = edits_by_file(overridden)
+        if self._program and edits.keys() & self._sources.keys():
+            self._statements = statements_in(self._edited_sources(edits))
+        if not self._shared_count:
             seed_everything()
         self._engine.insert(context.card)
-        return ScriptRun(context, self._statements, namespace, self._switch_names)
+        program = self._program
+        if program:
+            program = dataclasses.replace(program, arguments=tuple(arguments_with(program.arguments, overridden)))
+        ready = ReadyScript(
+            command, program, self._sources, self._statements[self._shared_count :], self._namespace, self._files_read
+        )
+        return ScriptRun(context, ready, self._starter, overridden)
 
     def run_unwatched(self) -> None:
-        options = self._options
-        namespace = self._open()
-        sys.argv = [options.target, *arguments_with(options.script_arguments, overridden_in(options, None))]
+        self._open()
+        if not self._program:
+            return
+        os.environ.update(JobSearch(self._engine, None, keeps_off_card=True).variables())
+        sys.argv = self._program.argv
         seed_everything()
-        run_statements(self._statements, namespace)
-        if options.module:
-            run_module(options.target)
+        run_statements(self._statements, self._namespace)
+        if self._program.kind == MODULE:
+            run_module(self._program.target)
 
-    def _open(self) -> dict[str, Any]:
-        """The script's namespace. The first call reads the script."""
-        options = self._options
-        if self._namespace is None:
-            os.environ["MPLBACKEND"] = "agg"  # a figure must not wait to be closed
-            sys.argv = [options.target]
-            path = Path(options.target).absolute()
-            self._statements = [] if options.module else read_program(path)
-            self._namespace = {} if options.module else become_main(path)
-        return self._namespace
+    def _open(self) -> None:
+        if not self._is_open:
+            self._load(self._starter.enter(command_with(self._options, overridden_in(self._options, None))))
+
+    def _load(self, program: Program | None) -> None:
+        self._is_open = True
+        self._program = program
+        ranks.connect()  # before the shared start, which may join a process group
+        if program:
+            sys.argv = program.argv[:1]
+            self._sources = sources_of(program)
+            self._statements = statements_in(self._sources)
+            self._namespace = become_main(program)
+
+    def _edited_sources(self, edits: dict[str, Any]) -> dict[str, str]:
+        """The program's code for this trial. The guard shows a file edited, but not a notebook's cells."""
+        assert self._program
+        if all(map(os.path.isfile, self._sources)):
+            return sources_of(self._program)
+        return {name: edited(source, edits.get(name, {})) for name, source in self._sources.items()}

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -11,39 +12,36 @@ from torch.utils.data import BatchSampler, IterableDataset
 
 from oomdoc.compat import patches
 from oomdoc.jobs.command.passes import Loader, Pass, Passes
-from oomdoc.jobs.command.plan import Scan
+from oomdoc.jobs.command.plan import LoaderLine, Scan
 from oomdoc.jobs.command.samples import scan
-from oomdoc.jobs.command.switches import LOADER, Switch
 from oomdoc.system import frames
 
-# All three are judgements.
+# All four are judgements.
+_MAX_LOADERS_TRACED = 20  # back to the lines that made them. A script may make one at every step
 _DISTINCT_SAMPLES = 16  # in a batch, where all are alike and slow to load. The rest are copies, which saves time
 _MAX_BATCHES_SEARCHED = 200_000  # for the one with the largest sample. A script's own sampler may never end
 _FEW_BATCHES = 3  # an epoch of no more cannot spare one for ordinary samples
 
 
 class Loaders:
-    """Follows a script's loaders: sets their batch, cuts their passes short, and has them serve their largest samples.
+    """Follows a script's loaders: cuts their passes short, and has them serve their largest samples.
 
     `ScriptRun` makes one before the script starts, which patches `DataLoader` for the rest of the process. Each loader
     is adopted as the script makes it; fastai's come through frameworks.py. Iterating over one opens a `Pass`. When the
     trial ends, `ScriptRun` reads the scans and the main loader for its plan and its coverage.
     """
 
-    def __init__(
-        self, passes: Passes, scans: Mapping[tuple[str, int], Scan] | None, batches: Mapping[int, int]
-    ) -> None:
-        """Without `scans`, each data set is scanned at its first use. `batches` are to be replaced, wherever given."""
+    def __init__(self, passes: Passes, scans: Mapping[tuple[str, int], Scan] | None) -> None:
+        """Without `scans`, each data set is scanned at its first use."""
+        self.lines: list[LoaderLine] = []  # that led to a loader, in the first trial
         self.made: list[Loader] = []
         self.scans = dict(scans or {})
         self._may_scan = scans is None
         self._passes = passes
-        self._batches = batches
         self._known: weakref.WeakKeyDictionary[Any, Loader] = weakref.WeakKeyDictionary()
         self._cut_classes: set[type] = set()
         passes.stop_rule.has_unused_loader = lambda: bool(self.unused())
         patches.LOADER_INIT.wrap(self._make)
-        patches.BATCH_SAMPLER_INIT.wrap(self._make_sampler)
         patches.LOADER_ITERATOR.wrap(_start_few_workers)
         patches.FETCH_BATCH.wrap(_fetch)
         own_sampler = patches.LOADER_INDICES.get().fget
@@ -60,24 +58,18 @@ class Loaders:
     def main_loader(self) -> Loader | None:
         """The loader of training or, failing that, of evaluation."""
         passes = self._passes.all
-        used = [one_pass for one_pass in passes if one_pass.trains]
-        used = used or [one_pass for one_pass in passes if one_pass.evaluates]
+        # A check of validation before training may be left open, and so seem to feed the first step.
+        training = sorted((one_pass for one_pass in passes if one_pass.trains), key=lambda one: -one.batches)
+        used = training or [one_pass for one_pass in passes if one_pass.evaluates]
         chosen = used[0] if used else self._passes.latest
         return chosen.loader if chosen else None
 
-    def batch_switches(self) -> list[Switch]:
-        """The main loader's batch, at each line that makes a loader with it."""
-        main = self.main_loader()
-        if not main or not main.batch:
-            return []
-        first = next(loader for loader in self.made if loader.dataset_id == main.dataset_id)
-        alike = [loader for loader in self.made if loader.batch == main.batch and loader.is_used]
-        places = {loader.place for loader in (alike if first is main else [first])}  # or it is a framework's copy
-        return [Switch(LOADER, "batch_size", main.batch, places=tuple(sorted(filter(None, places))))]
-
     def adopt(self, loader: Any, batch: int | None) -> None:
         """Cut short any object that gives batches of its `dataset`."""
-        known = Loader(frames.users_place(), batch, id(loader.dataset), _length(loader.dataset))
+        sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)  # which may give one rank its share
+        known = Loader(frames.users_place(), batch, id(loader.dataset), _length(sampler) or _length(loader.dataset))
+        if self._may_scan and len(self.made) < _MAX_LOADERS_TRACED:
+            self.lines += _users_lines(batch)
         self._known[loader] = known
         self.made.append(known)
         owner = _class_with_iter(loader)
@@ -85,16 +77,9 @@ class Loaders:
             self._cut_classes.add(owner)
             patches.wrap_iteration(owner, lambda start, instance: self._iterate(start, instance, owner))
 
-    def _make(
-        self, make: Callable[..., None], loader: Any, dataset: Any, batch_size: Any = 1, *args: Any, **kwargs: Any
-    ) -> None:
-        is_sampled = kwargs.get("batch_sampler") is not None
-        make(loader, dataset, batch_size if is_sampled else self._batches.get(batch_size, batch_size), *args, **kwargs)
+    def _make(self, make: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
+        make(loader, *args, **kwargs)
         self.adopt(loader, loader.batch_size or getattr(loader.batch_sampler, "batch_size", None))
-
-    def _make_sampler(self, make: Callable[..., None], sampler: Any, *args: Any, **kwargs: Any) -> None:
-        make(sampler, *args, **kwargs)
-        sampler.batch_size = self._batches.get(sampler.batch_size, sampler.batch_size)
 
     def _iterate(self, start: Callable[[Any], Iterator[Any]], loader: Any, owner: type) -> Iterator[Any]:
         known = self._known.get(loader)
@@ -241,6 +226,13 @@ def _start_few_workers(start: Callable[[Any], Iterator[Any]], loader: Any) -> It
         return start(loader)
     finally:
         loader.num_workers = count
+
+
+def _users_lines(batch: int | None) -> Iterator[LoaderLine]:
+    for frame in frames.live_stack(sys._getframe()):
+        file, line = frame["filename"], frame["line"]
+        if frames.origin_of(file) == frames.USER:
+            yield LoaderLine(file, line, frames.source_line(file, line) or "", batch)
 
 
 def _class_with_iter(loader: Any) -> type:

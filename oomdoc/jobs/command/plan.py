@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from oomdoc.jobs.command.switches import Switch
+from oomdoc.jobs.settings.switches import Switch
 from oomdoc.record.options import Options
 from oomdoc.system.frames import Place
 from oomdoc.watcher.case import LargeSample
@@ -38,12 +38,41 @@ class SharedStart:
 
     statements: int = 0
     libraries: tuple[str, ...] = ()  # imported after those
+    statements_before_libraries: int = 0  # the last of these sets a variable, which a library may read
+
+
+class LoaderLine(NamedTuple):
+    """A line of the user's that was running when a loader was made."""
+
+    file: str
+    line: int
+    code: str
+    batch: int | None
+
+
+@dataclass(frozen=True)
+class Readings:
+    """All that a job's settings can have come from, as its first trial saw it."""
+
+    program_name: str = ""
+    arguments: tuple[str, ...] = ()  # of the job's own process
+    script: Mapping[str, str] = field(default_factory=dict)  # its source, by file or cell
+    statement_counts: Mapping[str, int] = field(default_factory=dict)  # in each of those
+    files: Mapping[str, int] = field(default_factory=dict)  # in the order read, with the statement that read each
+    imported: frozenset[str] = frozenset()  # those of the files that are modules
+    variables: Mapping[str, int | float] = field(default_factory=dict)  # the numbers in its environment
+    loader_lines: tuple[LoaderLine, ...] = ()
+    is_indirect: bool = False  # another process of the command starts the job's
+    earlier_files: tuple[str, ...] = ()  # that those processes were given
+    passes_arguments: bool = True  # what is typed after the command reaches the job
 
 
 @dataclass(frozen=True)
 class ScriptPlan:
-    switches: tuple[Switch, ...] = ()
+    readings: Readings = Readings()
+    switches: tuple[Switch, ...] = ()  # those that would overrule the others come first
     batch_knob: Switch | None = None
+    turns_batch: bool = True  # false where --vary has put another setting in the batch's place
     size_knob: Switch | None = None
     scans: Mapping[tuple[str, int], Scan] = field(default_factory=dict)  # by a data set's class and length
     shared_start: SharedStart = SharedStart()
@@ -56,3 +85,4 @@ class ScriptPlan:
     optimizer_place: Place | None = None
     loading_place: Place | None = None  # of its `from_pretrained`
     has_adapters: bool = False
+    ranks: int = 1  # that the trial stood for

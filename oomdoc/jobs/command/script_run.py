@@ -4,13 +4,14 @@ import dataclasses
 import json
 import os
 import random
-import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from oomdoc.compat import cuda
-from oomdoc.jobs.command import overrides
+from oomdoc.engines.virtual import ranks
 from oomdoc.jobs.command.coverage import coverage_of
 from oomdoc.jobs.command.execution import run_module, run_statements
 from oomdoc.jobs.command.fix_points import FixPoints
@@ -19,18 +20,36 @@ from oomdoc.jobs.command.loaders import CutShort, Loaders
 from oomdoc.jobs.command.magics import left_out_notes
 from oomdoc.jobs.command.main_model import MainModel
 from oomdoc.jobs.command.passes import Passes
-from oomdoc.jobs.command.plan import ScriptOptions, ScriptPlan
-from oomdoc.jobs.command.program import Statement
+from oomdoc.jobs.command.plan import Readings, ScriptOptions, ScriptPlan
 from oomdoc.jobs.command.shared_start import StartFinder
-from oomdoc.jobs.command.switches import LOADER, Switch
+from oomdoc.jobs.command.statements import Statement
 from oomdoc.jobs.job import RunSummary, TrialContext
+from oomdoc.jobs.launching.program import MODULE, Program
+from oomdoc.jobs.launching.starter import Starter
+from oomdoc.jobs.launching.typed import Command
 from oomdoc.jobs.plan import Plan
+from oomdoc.jobs.settings.overrides import Overrides
+from oomdoc.jobs.settings.reading import FilesRead, follow_parsers
+from oomdoc.jobs.settings.switches import Switch, number_in
 from oomdoc.record.outcome_kinds import MODEL
+from oomdoc.system import frames
 from oomdoc.watcher import failures
 
 # What a script may raise only because its epoch was shorter than its loader's length.
 _SHORT_EPOCH_ERRORS = (StopIteration, ValueError, IndexError, ZeroDivisionError, AssertionError, UnboundLocalError)
 _KEPT_BATCH_SHARE = 0.7  # accumulation that does nothing leaves half the effective batch at most
+
+
+@dataclass(frozen=True)
+class ReadyScript:
+    """A command as one trial is to run it."""
+
+    command: Command
+    program: Program | None  # None: the command is no Python, and its job has yet to be found
+    sources: Mapping[str, str]
+    statements: Sequence[Statement]  # that are still to run
+    namespace: dict[str, Any]
+    files_read: FilesRead
 
 
 class ScriptRun:
@@ -40,34 +59,38 @@ class ScriptRun:
     Without a plan it explores the script, and its summary has the plan for the other trials.
     """
 
-    def __init__(
-        self,
-        context: TrialContext,
-        statements: Sequence[Statement],
-        namespace: dict[str, Any],
-        switch_names: re.Pattern[str],
-    ) -> None:
+    def __init__(self, context: TrialContext, script: ReadyScript, starter: Starter, overridden: Overrides) -> None:
         plan, tracker = context.plan, context.tracker
         self._context = context
-        self._statements = statements
-        self._namespace = namespace
-        self._switch_names = switch_names
+        self._script = script
+        self._starter = starter
         self._script_plan = plan.script if plan else None
-        self._overridden = overrides.overridden_in(context.options, self._script_plan)
+        self._overridden = overridden
+        self._variables = dict(os.environ)  # before the script sets any
         self._switches: list[Switch] = []  # those found so far
         self._start_finder: StartFinder | None = None
         self._pid = os.getpid()
         self._points = FixPoints(tracker, plan.model if plan else "")
         self._main_model = MainModel(tracker, self._points, is_planning=not plan)
         self._passes = Passes(context.stop_rule)
-        batches = {switch.value: value for switch, value in self._overridden.items() if switch.kind == LOADER}
-        self._loaders = Loaders(self._passes, self._script_plan.scans if self._script_plan else None, batches)
+        self._loaders = Loaders(self._passes, self._script_plan.scans if self._script_plan else None)
         tracker.listeners += [self._points, self._main_model, self._passes]
 
+    @property
+    def name(self) -> str:
+        program = self._script.program
+        assert program
+        return frames.shown_path(program.name) if self._starter.process else program.name
+
     def run(self) -> None:
-        options, plan = self._context.options, self._context.plan
+        context, program = self._context, self._script.program
+        options, plan = context.options, context.plan
+        if not program:
+            context.hand_over(self._starter.find_job(self._script.command))
         random.seed(0)  # which a fork has just seeded by chance
-        sys.argv = [options.target, *overrides.arguments_with(options.script_arguments, self._overridden)]
+        sys.argv = program.argv
+        if not plan:
+            self._starter.search_children(program, context.hand_over, self._has_called_model)
         follow_frameworks(self._overridden, self._switches, self._loaders)
         if plan:
             for fix in self._context.fixes:
@@ -76,12 +99,16 @@ class ScriptRun:
                 fix.on_script(self._points, options, plan)
         cuda.when_started(self._on_cuda)
         try:
-            run_statements(self._statements_to_run(), self._namespace)
-            if options.module:
-                run_module(options.target)
+            run_statements(self._statements_to_run(), self._script.namespace)
+            if program.kind == MODULE:
+                run_module(program.target)
         except SystemExit as error:
             if error.code:
                 raise
+        finally:
+            child = None if self._has_called_model() else self._starter.child_that_used_card()
+            if child:
+                context.hand_over(child)
 
     def excuse(self, error: BaseException) -> str | None:
         if isinstance(error, CutShort) or isinstance(error.__cause__, CutShort):
@@ -94,13 +121,24 @@ class ScriptRun:
         return None
 
     def summary(self, has_finished: bool, excuse: str | None) -> RunSummary:
+        loader = self._loaders.main_loader()
+        coverage = coverage_of(self._passes, self._loaders, has_finished, excuse)
+        if not self._starter.is_only_launched(self._script.command):
+            rest = f"anything that the command runs after {os.path.basename(self.name)}"
+            coverage = dataclasses.replace(coverage, missed=(*coverage.missed, rest))
         return RunSummary(
             plan=None if self._context.plan else self._new_plan(has_finished, ends_in_error=bool(excuse)),
-            coverage=coverage_of(self._passes, self._loaders, has_finished, excuse),
+            coverage=coverage,
             input_bytes=self._main_model.input_bytes,
+            input_shape=self._main_model.input_shape,
+            loader_batch=loader.batch if loader else None,
             why_invalid=self._why_invalid(),
             notes=tuple(left_out_notes()),
         )
+
+    def _has_called_model(self) -> bool:
+        tracker = self._context.tracker
+        return bool(tracker.model_calls or tracker.backwards)
 
     def _on_cuda(self) -> None:
         """Open the card and start tracking, when the script first uses CUDA."""
@@ -114,16 +152,13 @@ class ScriptRun:
 
     def _statements_to_run(self) -> Iterable[Statement]:
         if self._script_plan:
-            overrides.rewrite_literals(self._statements, self._overridden)
-            return self._statements
-        self._switches += overrides.literal_switches(self._statements, self._switch_names)
-        overrides.follow_parsers(self._switches, self._switch_names)
-        self._start_finder = StartFinder(self._statements, self._switch_names)
-        literal_count = len(self._switches)
+            return self._script.statements
+        follow_parsers(self._switches)
+        self._start_finder = StartFinder(self._script.statements, self._script.files_read)
 
         def is_untouched() -> bool:
             has_made_any = self._loaders.made or self._points.optimizer_places or self._points.has_built
-            return not (self._context.tracker.is_started or has_made_any or self._switches[literal_count:])
+            return not (self._context.tracker.is_started or has_made_any or self._switches)
 
         return self._start_finder.each_statement(is_untouched)
 
@@ -145,7 +180,8 @@ class ScriptRun:
         loader = self._loaders.main_loader()
         load = self._points.loads.get(model.traits.model)
         script = ScriptPlan(
-            switches=tuple(dict.fromkeys([*self._switches, *self._loaders.batch_switches()])),
+            readings=self._readings(),
+            switches=tuple(dict.fromkeys(self._switches)),
             scans=self._loaders.scans,
             shared_start=self._start_finder.result(),
             input_shape=model.input_shape,
@@ -157,6 +193,7 @@ class ScriptRun:
             loading_place=load.place if load else None,
             has_adapters=model.has_adapters,
             optimizer_place=model.optimizer_place,
+            ranks=ranks.simulated_ranks(),
         )
         return dataclasses.replace(
             model.traits,
@@ -165,4 +202,24 @@ class ScriptRun:
             uses_checkpointing=tracker.uses_checkpointing,
             stop_point=self._context.stop_rule.stop_point(has_finished, ends_in_error),
             script=script,
+        )
+
+    def _readings(self) -> Readings:
+        script, process = self._script, self._starter.process
+        assert script.program
+        files = dict(script.files_read.first_statements)
+        modules = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+        numbers = {name: number_in(text) for name, text in self._variables.items()}
+        return Readings(
+            program_name=script.program.name,
+            arguments=script.program.arguments,
+            script=script.sources,
+            statement_counts=Counter(statement.filename for statement in script.statements),
+            files=files,
+            imported=frozenset(os.path.abspath(file) for file in modules if isinstance(file, str)).intersection(files),
+            variables={name: number for name, number in numbers.items() if number is not None},
+            loader_lines=tuple(dict.fromkeys(self._loaders.lines)),
+            is_indirect=bool(process),
+            earlier_files=process.earlier_files if process else (),
+            passes_arguments=self._starter.passes_arguments(script.command),
         )

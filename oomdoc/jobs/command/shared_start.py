@@ -14,8 +14,8 @@ import psutil
 
 from oomdoc.compat import patches
 from oomdoc.jobs.command.plan import SharedStart
-from oomdoc.jobs.command.program import Statement
-from oomdoc.jobs.command.switches import literals_in, name_of
+from oomdoc.jobs.command.statements import Statement
+from oomdoc.jobs.settings.reading import FilesRead
 from oomdoc.system import frames
 
 _SETS_VARIABLES = re.compile(r"environ\[[^]]*\] =|environ\.(setdefault|update|pop)|putenv|load_dotenv")
@@ -57,13 +57,13 @@ class StartFinder:
     """Follows the first run of a script, to see how much of it later trials can share.
 
     `ScriptRun` makes one in the first trial, runs the statements that `each_statement` yields, and then asks for the
-    `result`. Sharing stops at the first statement that reads the arguments, sets a switch, starts CUDA, leaves a file
-    open or a thread running, or makes something that a trial has to see.
+    `result`. Sharing stops at the first statement that reads the arguments, starts CUDA, leaves a file open or a thread
+    running, or makes something that a trial has to see. The choice of knobs may shorten it further.
     """
 
-    def __init__(self, statements: Sequence[Statement], switch_names: re.Pattern[str]) -> None:
+    def __init__(self, statements: Sequence[Statement], files_read: FilesRead) -> None:
         self._statements = statements
-        self._switch_names = switch_names
+        self._files_read = files_read
         self._shared = 0  # a count of leading statements
         self._is_shareable = True
         self._known = set(sys.modules)
@@ -77,9 +77,8 @@ class StartFinder:
         self._is_shareable = False
 
     def each_statement(self, is_untouched: Callable[[], bool]) -> Iterator[Statement]:
-        for statement in self._statements:
-            if any(self._switch_names.fullmatch(name_of(name)) for name, _ in literals_in(statement.node)):
-                self.stop_sharing()
+        for index, statement in enumerate(self._statements):
+            self._files_read.statement = index
             yield statement
             # Forks would share an open file's position, and lose a thread.
             self._is_shareable = self._is_shareable and is_untouched() and _resources() == self._resources
@@ -87,10 +86,10 @@ class StartFinder:
                 self._shared += 1
 
     def result(self) -> SharedStart:
-        unshared = self._statements[self._shared :]
-        sets_variables = any(_SETS_VARIABLES.search(ast.unparse(statement.node)) for statement in unshared)
+        counted = enumerate(self._statements, 1)
+        setting = [count for count, statement in counted if _SETS_VARIABLES.search(ast.unparse(statement.node))]
         libraries = self._new_libraries() if self._libraries is None else self._libraries
-        return SharedStart(self._shared, () if sets_variables else libraries)
+        return SharedStart(self._shared, libraries, max(setting, default=0))
 
     def _start_cuda(self, start: Callable[[], None]) -> None:
         self.stop_sharing()

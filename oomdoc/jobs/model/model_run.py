@@ -34,6 +34,10 @@ class ModelRun:
         self._new_plan: Plan | None = None
         self._step: Step | None = None
 
+    @property
+    def name(self) -> str:
+        return self._context.options.target
+
     def run(self) -> None:
         context = self._context
         tracker = context.tracker

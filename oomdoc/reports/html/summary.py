@@ -4,15 +4,19 @@ import shlex
 from dataclasses import dataclass
 
 from oomdoc.record.schema import Record, TrialPoint
-from oomdoc.reports import wording
+from oomdoc.reports import fit_wording, wording
 from oomdoc.system.units import format_bytes, format_range, format_shape
 
 _KNOBS = {
     "placeholder": "where it stands in the script's arguments",
+    "argument": "a number in the command",
     "flag": "the script's own flag",
-    "literal": "a constant, changed in memory and not in your file",
+    "variable": "a variable of the environment",
+    "config": "a key, changed in a copy and not in your file",
+    "shell": "a number in a shell script, changed in a copy and not in your file",
+    "literal": "a constant, changed in a copy and not in your file",
     "setting": "a setting of the script's trainer",
-    "loader": "the batch size of the script's DataLoader",
+    "loader": "the batch size of the script's DataLoader",  # only in older records
 }
 _OUTCOMES = {"memory": "no room", "model": "refused", "index": "index limit"}
 
@@ -70,7 +74,10 @@ def ceilings(record: Record) -> list[Ceiling]:
     tried = sorted(found.tried, key=lambda point: (point.batch, point.size or ()))
     at_own_size = [point for point in tried if point.size == workload.size]
     at_own_batch = [point for point in tried if point.batch == workload.batch]
-    by_batch = [_trial(point, str(point.batch), point.batch == found.batch) for point in at_own_size]
+    by_batch = [
+        _trial(point, fit_wording.amount(workload.batch_knob, point.batch), point.batch == found.batch)
+        for point in at_own_size
+    ]
     by_size = [
         _trial(point, format_shape(point.size), point.size == found.size) for point in at_own_batch if point.size
     ]
@@ -84,7 +91,7 @@ def script_command(record: Record) -> str:
     if not record.options or not record.workload:
         return ""
     module = ["-m"] if record.options.module else []
-    return shlex.join([*module, record.workload.target, *record.options.script_arguments])
+    return shlex.join([*module, record.options.target, *record.options.script_arguments])
 
 
 def knobs(record: Record) -> list[str]:

@@ -1,4 +1,4 @@
-"""oomdoc's side of `run`: start the script and collect its record."""
+"""oomdoc's side of `run`: start the command and collect its record."""
 
 import contextlib
 import dataclasses
@@ -11,16 +11,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from oomdoc.engines.choose import Choice
-from oomdoc.engines.launch import Launch, python_command
+from oomdoc.engines.launch import Launch
+from oomdoc.guard import native
 from oomdoc.guard.stopped import Prevented
-from oomdoc.jobs.command.program import check_script
+from oomdoc.jobs.launching import following, stand_ins
+from oomdoc.jobs.launching.typed import Command, check_command, search_path
 from oomdoc.record.options import Options
-from oomdoc.record.outcome_kinds import OUR_FAULT
-from oomdoc.record.schema import Record, Run, Workload
-from oomdoc.system.errors import InternalError, MeasureError, UsageError
+from oomdoc.record.schema import Record
+from oomdoc.system.compiling import prepended
+from oomdoc.system.errors import MeasureError, UsageError
 from oomdoc.system.files import relative_path, write_atomically
 from oomdoc.system.scratch import make_folder, remove
-from oomdoc.system.signals import signal_name
+from oomdoc.system.startup import python_command
+from oomdoc.trials.run.mailbox import Mailbox
+from oomdoc.trials.run.processes import CommandProcesses
+from oomdoc.trials.run.records import blank_record, collect
 from oomdoc.trials.run.script import ScriptJob
 from oomdoc.trials.run.supervisor import Supervisor
 
@@ -29,9 +34,8 @@ _MAX_DIVERTED_FILES = 50  # named in a record. A judgement, since a script may w
 
 @dataclass(frozen=True)
 class Request:
-    command: tuple[str, ...]
+    command: Command
     options: Options
-    is_module: bool = False
     max_steps: int | None = None
     snapshot_path: Path | None = None
     keeps_stdout_clear: bool = False  # the script's output then goes to standard error
@@ -46,45 +50,68 @@ def check(request: Request, choice: Choice) -> None:
         )
     if request.max_steps is not None and request.max_steps < 1:
         raise UsageError(f"--steps {request.max_steps} is out of range. Give 1 or more.")
-    if not request.is_module:
-        check_script("run", request.command)
-
-
-def run_script(request: Request, choice: Choice, should_stop: Callable[[], bool] = lambda: False) -> Record:
-    with contextlib.ExitStack() as cleanup:
-        scratch = make_folder("run-")
-        cleanup.callback(remove, scratch)
-        snapshot_path = scratch / "snapshot" if request.snapshot_path else None
-        # With a cap the job is fuller than its card says, and a snapshot is read without oomdoc's help.
-        needs_every_stack = request.records_every_step or choice.cap_bytes or snapshot_path
-        job = ScriptJob(
-            command=request.command,
-            is_module=request.is_module,
-            choice=dataclasses.replace(choice, index=0),
-            max_steps=request.max_steps,
-            may_sample_stacks=choice.engine.is_real and not needs_every_stack,
-            record_path=scratch / "record",
-            snapshot_path=snapshot_path,
-            owner_pid=os.getpid(),
-            last_call_path=scratch / "last-call",
+    if choice.engine.is_real and request.command.words[0] == "sbatch":
+        raise UsageError(
+            "sbatch would start the job on another machine, where oomdoc cannot watch it. "
+            "Put `oomdoc run` in front of the script's own command, or simulate a card with --gpu NAME."
         )
+    check_command(request.command)
+
+
+def run_command(request: Request, choice: Choice, should_stop: Callable[[], bool] = lambda: False) -> Record:
+    command = request.command
+    with contextlib.ExitStack() as cleanup:
+        mailbox = Mailbox(make_folder("run-"))
+        cleanup.callback(remove, mailbox.folder)
+        launch = Launch(choice.engine, mailbox.folder, request.options, is_guarded=not choice.engine.is_real)
+        cleanup.callback(launch.close, keep_output=True)
+        if choice.index:
+            launch.environment["CUDA_VISIBLE_DEVICES"] = _visible_device(choice.index)
         try:
-            (scratch / "job").write_bytes(pickle.dumps(job))
+            words = _first_process(request, choice, mailbox)
         except OSError as error:
             raise MeasureError(
                 f"Cannot write a temporary file: {error}. Set TMPDIR to a folder with free space."
             ) from None
-        launch = Launch(choice.engine, scratch, request.options, is_guarded=not choice.engine.is_real)
-        cleanup.callback(launch.close, keep_output=True)
-        if choice.index:
-            launch.environment["CUDA_VISIBLE_DEVICES"] = _visible_device(choice.index)
-        command = [*python_command("oomdoc.trials.run.script"), str(scratch / "job")]
         stdout = sys.stderr if request.keeps_stdout_clear else None
-        supervisor = Supervisor(job.last_call_path, job.record_path, should_stop)
-        status = supervisor.run(lambda: subprocess.Popen(command, env=launch.environment, stdout=stdout))
-        if request.snapshot_path and snapshot_path and snapshot_path.exists():
-            write_atomically(request.snapshot_path, snapshot_path.read_bytes())
-        return _completed(_read_record(job, status, supervisor), status, launch)
+
+        def start() -> CommandProcesses:
+            first = subprocess.Popen(words, env=launch.environment, stdout=stdout)
+            return CommandProcesses(first, mailbox, is_script=bool(command.program))
+
+        supervisor = Supervisor(mailbox, should_stop)
+        status = supervisor.run(start)
+        blank = blank_record(choice.engine.name, command.program.name if command.program else command.name)
+        record, pid = collect(mailbox, blank, 0 if mailbox.stop.exists() else status, supervisor.kill_note)
+        if request.snapshot_path and pid and mailbox.path(pid, "snapshot").exists():
+            write_atomically(request.snapshot_path, mailbox.path(pid, "snapshot").read_bytes())
+        return _completed(record, 0 if mailbox.stop.exists() else status, launch)
+
+
+def _first_process(request: Request, choice: Choice, mailbox: Mailbox) -> list[str]:
+    """Save what the command's first process needs, and return the words that start it."""
+    command = request.command
+    # With a cap the job is fuller than its card says, and a snapshot is read without oomdoc's help.
+    needs_every_stack = request.records_every_step or choice.cap_bytes or request.snapshot_path
+    job = ScriptJob(
+        choice=dataclasses.replace(choice, index=0),
+        max_steps=request.max_steps,
+        may_sample_stacks=choice.engine.is_real and not needs_every_stack,
+        wants_snapshot=bool(request.snapshot_path),
+        mailbox=mailbox,
+        owner_pid=os.getpid(),
+        folder=os.getcwd(),
+    )
+    variables = {**dict(choice.variables), **following.variables_for(job, mailbox.follower)}
+    if choice.card:
+        variables |= stand_ins.variables_for(command, mailbox.folder / "programs", choice.card)
+    elif not command.program:
+        variables["PATH"] = search_path()
+        if libraries := native.libraries():  # which guards nothing here, but keeps PYTHONPATH through a shell script
+            variables["LD_PRELOAD"] = prepended("LD_PRELOAD", *libraries)
+    path = mailbox.folder / "command"
+    path.write_bytes(pickle.dumps((job, command, variables | command.variables)))
+    return [*python_command("oomdoc.trials.run.script"), str(path)]
 
 
 def _visible_device(index: int) -> str:
@@ -94,32 +121,6 @@ def _visible_device(index: int) -> str:
     if index >= len(visible.split(",")):
         raise UsageError(f"There is no cuda:{index} with CUDA_VISIBLE_DEVICES={visible}. Use a lower number.")
     return visible.split(",")[index]
-
-
-def _read_record(job: ScriptJob, status: int, supervisor: Supervisor) -> Record:
-    """The record that the script's process left, or else an empty one with a note that says why there is none."""
-    result = None
-    with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
-        result = pickle.loads(job.record_path.read_bytes())
-    if isinstance(result, Record):
-        return dataclasses.replace(result, notes=(*result.notes, *filter(None, [supervisor.kill_note])))
-    if result and result.kind == OUR_FAULT:
-        note = str(InternalError(result.message))
-    elif result:
-        note = f"Its memory could not be read at the end: {result.message.splitlines()[0]}"
-    elif supervisor.kill_note:
-        note = supervisor.kill_note
-    elif status < 0:
-        hint = " The system does that when the host's RAM runs out, which is not GPU memory." if status == -9 else ""
-        note = f"The script was killed by {signal_name(-status)}.{hint}"
-    elif status:
-        note = f"The script ended with status {status} before anything could be measured."
-    else:
-        note = "Does it call .cuda()? Processes that it starts are not watched: use torchrun -m oomdoc run SCRIPT."
-    run = Run(0, "error" if status or result else "finished")
-    return Record(
-        command="run", engine=job.choice.engine.name, workload=Workload(job.command[0]), run=run, notes=(note,)
-    )
 
 
 def _completed(record: Record, status: int, launch: Launch) -> Record:

@@ -22,12 +22,13 @@ def hold(owner_pid: int, last_call: Path, on_last_call: Callable[[], None]) -> N
 
     It also calls `on_last_call`, in a further thread, when the file `last_call` appears.
     """
-    parent_pid = os.getppid()
+    is_owners_child = os.getppid() == owner_pid  # which knows at once, even if the owner stays as a zombie
 
     def watch() -> None:
-        while os.getppid() == parent_pid and psutil.pid_exists(owner_pid):
-            if last_call.exists():
-                last_call.unlink()
+        has_called = False
+        while psutil.pid_exists(owner_pid) and (os.getppid() == owner_pid or not is_owners_child):
+            if last_call.exists() and not has_called:
+                has_called = True
                 _thread.start_new_thread(on_last_call, ())
             time.sleep(_POLL_SECONDS)
         guard.end_other_processes()

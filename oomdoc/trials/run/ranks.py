@@ -15,6 +15,7 @@ from oomdoc.record import record_json
 from oomdoc.record.schema import Record
 from oomdoc.system import scratch
 from oomdoc.system.files import write_atomically
+from oomdoc.trials.run.records import urgency
 
 # How long to wait for a rank that may never answer. A judgement: a fuller report against a later exit.
 _PATIENCE_SECONDS = 60
@@ -91,7 +92,7 @@ class Ranks:
 
     def _report(self, deliver: Callable[[Record], None]) -> None:
         try:
-            records = sorted(map(record_json.load, self._folder.glob("*.json")), key=_urgency)
+            records = sorted(map(record_json.load, self._folder.glob("*.json")), key=urgency)
             others = sorted(records[1:], key=lambda record: record.rank or 0)
             deliver(dataclasses.replace(records[0], others=tuple(others)))
         finally:
@@ -123,10 +124,3 @@ def _launcher() -> psutil.Process:
                 break
             process = parent
     return process
-
-
-def _urgency(record: Record) -> tuple[bool, bool, int, int]:
-    """A sort key that puts first a rank that ran out, then one with a fault, then the fullest."""
-    is_healthy = all(finding.caution for finding in record.findings)
-    peak_bytes = record.peak.device_bytes if record.peak else 0
-    return record.fits is not False, is_healthy, -peak_bytes, record.rank or 0

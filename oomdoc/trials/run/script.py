@@ -1,25 +1,34 @@
-"""The process that `oomdoc run` starts: it runs the user's script as Python would, and leaves a record in a file.
+"""A Python process under `oomdoc run`: it runs its program as Python would, and leaves a record if it uses the GPU.
 
-torch is not imported until the script imports it, since a script may first set variables that torch reads.
+torch is not imported until the program imports it, since a script may first set variables that torch reads.
 """
 
+import dataclasses
+import faulthandler
+import multiprocessing
+import multiprocessing.util
 import os
 import pickle
 import signal
 import sys
 import threading
 import time
-import types
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from oomdoc.engines.choose import Choice
+from oomdoc.engines.virtual import ranks
 from oomdoc.guard import inside as guard
-from oomdoc.jobs.command.execution import after_torch_import, execute
-from oomdoc.system import debug, frames, signals
+from oomdoc.jobs.command.execution import after_torch_import, execute_as_python
+from oomdoc.jobs.launching.program import Program
+from oomdoc.jobs.launching.typed import Command
+from oomdoc.record.nccl import nccl_notes, with_nccl
+from oomdoc.record.options import Options
+from oomdoc.system import debug, frames, signals, startup
 from oomdoc.system.files import write_atomically
 from oomdoc.trials.run import lifeline
+from oomdoc.trials.run.mailbox import Mailbox
 
 if TYPE_CHECKING:
     from oomdoc.trials.run.session import Session
@@ -29,21 +38,23 @@ if TYPE_CHECKING:
 _SAME_SIGNAL_SECONDS = 1.0  # two signals this close are one: sent to each process by name, it also comes through oomdoc
 _STEP_SECONDS = 3.0  # how long a last call waits for the end of a step. Well within the supervisor's REPORT_SECONDS
 _INTERRUPTED_SECONDS = 60  # a script that ends this soon after a signal is taken to have been ended by it
-
-_MAX_CHAINED_ERRORS = 10  # a bound, since an error's causes may form a cycle
+_PROGRESS_SECONDS = 1.0  # between notes of how far it has got, which are all that a crash leaves
 
 
 @dataclass(frozen=True)
 class ScriptJob:
-    command: tuple[str, ...]  # the script or module, and its arguments
-    is_module: bool
+    """How to watch each Python of the command. It is their `Follower`."""
+
     choice: Choice
     max_steps: int | None
     may_sample_stacks: bool
-    record_path: Path
-    snapshot_path: Path | None
+    wants_snapshot: bool
+    mailbox: Mailbox
     owner_pid: int
-    last_call_path: Path  # oomdoc makes it when it is about to kill the script
+    folder: str  # that the report's paths start from
+
+    def run(self, program: Program) -> None:
+        _Script(self, program, is_first=False).run()
 
 
 class _Stop(SystemExit):
@@ -51,59 +62,111 @@ class _Stop(SystemExit):
 
 
 class _Script:
-    """Runs the user's script under a `Session`, and writes its record once.
+    """Runs one process's program under a `Session`, and writes its record once.
 
-    `main` makes one and calls `run`. When the script imports torch, `_on_torch` prepares the engine. When it starts
-    CUDA, `_start_watching` makes the session. The record is written by whichever comes first: the script's end or
-    error, the step limit, a signal, or the supervisor's last call. A script that never starts CUDA leaves none.
+    `main` or the `ScriptJob` makes one and calls `run`. As the program imports torch, `_on_torch` prepares the engine.
+    When it starts CUDA, `_start_watching` makes the session. The record is written by whichever comes first: the
+    program's end or error, the step limit, a signal, or the supervisor's last call. Until CUDA starts, a process that
+    the command started is left as it is.
     """
 
-    def __init__(self, job: ScriptJob) -> None:
+    def __init__(self, job: ScriptJob, program: Program, is_first: bool) -> None:
         self._job = job
+        self._program = program
+        self._is_first = is_first  # oomdoc started it
         self._pid = os.getpid()
+        self._name = program.name
+        self._choice = job.choice
         self._session: Session | None = None
         self._has_concluded = False
         self._has_last_call = False
+        self._has_step_limit = False
         self._concluding = threading.RLock()
-        self._signals = [signal.SIGINT, *signals.stop_signals()]
+        self._signals: list[int] = []  # that it handles
         self._signalled_at = -_SAME_SIGNAL_SECONDS
+        self._progress_at = 0.0
 
     def run(self) -> None:
-        os.environ.update(self._job.choice.variables)
+        frames.show_paths_from(Path(self._job.folder))
+        debug.start_logging()
         after_torch_import(self._on_torch)
-        for number in self._signals:
-            signal.signal(number, self._on_signal)
-        lifeline.hold(self._job.owner_pid, self._job.last_call_path, self._on_last_call)
-        try:
+        if self._is_first:
+            self._stay_in_touch()
             signals.let_through()
-            execute(self._job.command, self._job.is_module)
-        except SystemExit as error:
-            self._conclude("finished" if not error.code else "error", error)
-            raise
-        except BaseException as error:
-            self._conclude("interrupted" if isinstance(error, KeyboardInterrupt) else "error", error)
-            _hide_our_frames(error)
-            sys.excepthook(type(error), error, error.__traceback__)
-            sys.exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
-        self._conclude("finished", None)
+        elif os.path.isfile(self._name):
+            self._name = frames.shown_path(os.path.abspath(self._name))
+        try:
+            execute_as_python(self._program, self._on_end)
+            self._on_end(None)
+        finally:
+            self._hold_command()
+
+    def _stay_in_touch(self) -> None:
+        """Handle the signals that ask to stop, unless the program does, and listen for oomdoc."""
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        for number in (signal.SIGINT, *signals.stop_signals()) if is_main_thread else ():
+            if self._is_first or signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                self._signals.append(number)
+                signal.signal(number, self._on_signal)
+        lifeline.hold(self._job.owner_pid, self._job.mailbox.last_call, self._on_last_call)
 
     def _on_torch(self) -> None:
         from oomdoc.compat import cuda
         from oomdoc.watcher.stack_sampling import StackSampling
 
-        choice = self._job.choice
-        choice.engine.prepare()
-        choice.engine.insert(choice.card)
+        self._choice.engine.prepare()
+        self._choose_card()
         stack_sampling = StackSampling() if self._job.may_sample_stacks else None
         cuda.when_started(lambda: self._start_watching(stack_sampling))
 
+    def _choose_card(self) -> None:
+        """Insert the simulated card, with NCCL's allowance if this process is known by now to stand for several."""
+        choice = self._job.choice
+        if choice.card:
+            among = Options(ranks=ranks.simulated_ranks())
+            notes = (*choice.notes, *nccl_notes(among))
+            self._choice = dataclasses.replace(choice, card=with_nccl(choice.card, among), notes=notes)
+        choice.engine.insert(self._choice.card)
+
     def _start_watching(self, stack_sampling: "StackSampling | None") -> None:
+        import torch
+
         from oomdoc.trials.run.session import Session
 
-        if os.getpid() == self._pid:
-            choice = self._job.choice
-            meter = choice.engine.open(choice.card, _first_device(), choice.cap_bytes, is_ours=False)
-            self._session = Session(meter, choice, self._on_step, stack_sampling)
+        if torch.utils.data.get_worker_info():
+            return
+        if os.getpid() != self._pid:  # the program has forked, and this is where it uses the card
+            self._pid = os.getpid()
+            self._is_first = False
+        if not self._is_first:
+            self._stay_in_touch()
+        if multiprocessing.parent_process():  # which catches this process's errors, and ends it without returning
+            multiprocessing.util.Finalize(None, self._on_childs_end, exitpriority=sys.maxsize)
+            self._name = frames.shown_path(sys.argv[0])
+        self._choose_card()
+        choice = self._choice
+        meter = choice.engine.open(choice.card, _first_device(), choice.cap_bytes, is_ours=False)
+        self._session = Session(meter, choice, self._on_step, stack_sampling)
+        self._note_progress(0)
+        if choice.card and not faulthandler.is_enabled():
+            faulthandler.enable(self._job.mailbox.path(self._pid, "crash").open("wb"))
+
+    def _on_end(self, error: BaseException | None) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self._conclude("finished", error)
+        else:
+            self._conclude("interrupted" if isinstance(error, KeyboardInterrupt) else "error", error)
+
+    def _on_childs_end(self) -> None:
+        self._on_end(sys.exc_info()[1])
+        self._hold_command()
+
+    def _hold_command(self) -> None:
+        """After the step limit, wait to be killed with the whole command. It would take this for a finished job."""
+        if self._has_step_limit and not self._is_first and os.getpid() == self._pid:
+            _flush()
+            self._job.mailbox.stop.touch()
+            threading.Event().wait()
 
     def _on_last_call(self) -> None:
         """Write the record before oomdoc kills the script. It runs in a thread of its own.
@@ -114,19 +177,26 @@ class _Script:
         self._has_last_call = True
         time.sleep(_STEP_SECONDS)
         self._write_record("interrupted", None)
-        if not self._session:  # so that oomdoc does not wait for a record
-            self._job.record_path.touch()
 
     def _on_step(self, steps: int) -> None:
         if self._has_last_call:
             self._write_record("interrupted", None)
             return
-        if self._has_concluded and self._job.max_steps:  # the script swallowed our request to stop
+        if self._has_step_limit:  # the script swallowed our request to stop
+            self._hold_command()
             _flush()
             os._exit(0)
         if self._job.max_steps and steps >= self._job.max_steps:
+            self._has_step_limit = True
             self._conclude("step_limit", None)
             raise _Stop(0)
+        if time.monotonic() - self._progress_at > _PROGRESS_SECONDS:
+            self._note_progress(steps)
+
+    def _note_progress(self, steps: int) -> None:
+        assert self._session
+        self._progress_at = time.monotonic()
+        self._job.mailbox.note_progress(self._pid, self._name, steps, self._session.peak_bytes())
 
     def _on_signal(self, number: int, _: Any) -> None:
         if os.getpid() != self._pid:  # a DataLoader's worker
@@ -160,12 +230,25 @@ class _Script:
             from oomdoc.trials.errors import outcome_of_error
 
             self._has_concluded = True
-            job = self._job
+            mailbox = self._job.mailbox
+            snapshot_path = mailbox.path(self._pid, "snapshot") if self._job.wants_snapshot else None
             try:
-                result: object = self._session.record(job.command[0], ended, error, job.snapshot_path)
+                record = self._session.record(self._name, ended, error, snapshot_path)
+                result: object = dataclasses.replace(record, rank=None if self._is_first else self._real_rank())
             except Exception as problem:  # after a device-side assert, for one, CUDA answers nothing more
                 result = outcome_of_error(problem)
-            write_atomically(job.record_path, pickle.dumps(result))
+            write_atomically(mailbox.path(self._pid, "record"), pickle.dumps(result))
+
+    def _real_rank(self) -> int | None:
+        """This process's rank, if the job's other ranks really run."""
+        import torch.distributed
+
+        if self._choice.card:
+            return None
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_rank()
+        rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or ""
+        return int(rank) if rank.isdecimal() and "WORLD_SIZE" in os.environ else None
 
 
 def _first_device() -> int:
@@ -176,31 +259,20 @@ def _first_device() -> int:
     return int(rank) if rank.isdigit() and int(rank) < torch.cuda.device_count() else 0
 
 
-def _hide_our_frames(error: BaseException | None, depth: int = 0) -> None:
-    """Take oomdoc's frames out of a traceback and its causes', so that it reads as it would without oomdoc."""
-    if error is None or depth > _MAX_CHAINED_ERRORS:
-        return
-    entries = []
-    entry = error.__traceback__
-    while entry:
-        entries.append(entry)
-        entry = entry.tb_next
-    kept = None
-    for entry in reversed(entries):
-        if not frames.is_ours(entry.tb_frame.f_code.co_filename):
-            kept = types.TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    error.__traceback__ = kept
-    _hide_our_frames(error.__cause__ or error.__context__, depth + 1)
-
-
 def _flush() -> None:
     sys.stdout.flush()
     sys.stderr.flush()
 
 
 def main() -> None:
-    job: ScriptJob = pickle.loads(Path(sys.argv[1]).read_bytes())
-    frames.show_paths_from_here()
-    debug.start_logging()
+    """The command's first process. Under the guard it confines itself, and so all that follows."""
+    job: ScriptJob
+    command: Command
+    job, command, variables = pickle.loads(Path(sys.argv[1]).read_bytes())
     guard.start()
-    _Script(job).run()
+    os.environ.update(variables)
+    if command.program:
+        _Script(job, command.program, is_first=True).run()
+    else:
+        signals.let_through()
+        startup.become(list(command.words))

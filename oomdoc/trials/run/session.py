@@ -58,6 +58,7 @@ class Session(StepListener):
         _active = self
         self._choice = choice
         self._after_step = after_step
+        self._peak_bytes = 0
         self._tracker = StepTracker()
         self._tracker.meter = meter
         self._watcher = Watcher(self._tracker, meter, stack_sampling)
@@ -89,6 +90,13 @@ class Session(StepListener):
         failed_card = re.search(r"GPU (\d+)", str(out_of_memory_in(error) or ""))
         uses = self._other_cards.uses(int(failed_card[1]) if failed_card else None)
         return _with_foreseen_faults(with_other_cards(record, meter.index, uses, self._choice))
+
+    def peak_bytes(self) -> int:
+        """The most that tensors have taken so far."""
+        return max(self._peak_bytes, self._tracker.meter.allocated_bytes())
+
+    def on_peaks(self, allocated_bytes: int, reserved_bytes: int, clock: int) -> None:
+        self._peak_bytes = max(self._peak_bytes, allocated_bytes)
 
     def start_span(self) -> WatchedSpan:
         return WatchedSpan(self._watcher)
@@ -153,7 +161,7 @@ def _machine_notes(record: Record, real: RealCard | None) -> list[str]:
 
 def _with_foreseen_faults(record: Record) -> Record:
     """Add a finding for the largest load that all the real ranks would put on one card, where one is simulated."""
-    count = ranks.simulated_ranks() or 1
+    count = ranks.simulated_ranks()
     predicted = []
     for place, loaded_bytes in ranks.loaded_bytes.most_common(1):
         if loaded_bytes >= _NOTABLE_LOAD_BYTES and count > 1:
@@ -162,7 +170,7 @@ def _with_foreseen_faults(record: Record) -> Record:
 
 
 def _own_session() -> Session:
-    frames.show_paths_from_here()
+    frames.show_paths_from(Path.cwd())
     is_virtual = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "oomdoc_unsupported_call")
     meter = CUDA.open(None, torch.cuda.current_device(), is_ours=False)
     torch.cuda.reset_peak_memory_stats(meter.index)  # the peak that matters is the block's

@@ -3,20 +3,19 @@
 import contextlib
 import os
 import signal
-import subprocess
 import time
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import psutil
 
 from oomdoc.system import signals
-from oomdoc.system.processes import kill_tree
 from oomdoc.system.signals import signal_name
 from oomdoc.system.units import MIB
 from oomdoc.trials.run.bystander import Bystander
+from oomdoc.trials.run.mailbox import Mailbox
+from oomdoc.trials.run.processes import CommandProcesses
 
 # These four are judgements, which trade a script's last checkpoint against the user's wait. See docs/output.md.
 GRACE_SECONDS = 20  # between a signal and killing a script that ignores it
@@ -27,38 +26,40 @@ _POLL_SECONDS = 0.1
 
 
 class Supervisor:
-    """Runs one script's process, passes signals on to it, and kills it if it ignores a request to stop.
+    """Runs one command, passes signals on to it, and kills it if it ignores a request to stop or reaches its limit.
 
-    `run_script` makes one for each script and calls `run` once, which returns when the script has ended. Before it
-    kills the script, it makes the file `last_call` and waits for the file `record`. `kill_note` then says so.
+    `run_command` makes one and calls `run` once, which returns when the command has ended. Before it kills the command,
+    it makes the mailbox's `last_call` and waits for the records. `kill_note` then says so.
     """
 
-    def __init__(self, last_call: Path, record: Path, should_stop: Callable[[], bool]) -> None:
-        self._last_call = last_call
-        self._record = record
+    def __init__(self, mailbox: Mailbox, should_stop: Callable[[], bool]) -> None:
+        self._mailbox = mailbox
         self._should_stop = should_stop
         self._stop_requests: list[int] = []
         self._to_pass_on: deque[tuple[int, float]] = deque()  # each signal, and when it came
         self._bystander: Bystander | None = None
         self._may_be_suspended = False
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: CommandProcesses | None = None
         self.kill_note: str | None = None
 
-    def run(self, start: "Callable[[], subprocess.Popen[bytes]]") -> int:
+    def run(self, start: Callable[[], CommandProcesses]) -> int:
         with signals.handled(signals.scripts_signals(), self._on_signal), contextlib.ExitStack() as cleanup:
             with signals.held_back():  # the script inherits that, until it has its handlers
                 if os.name == "posix":
                     self._bystander = cleanup.enter_context(contextlib.closing(Bystander()))
                 process = self._process = start()
-            self._wait(lambda: bool(self._stop_requests) or self._should_stop())
-            if process.poll() is None and not self._stop_requests:
+            self._wait(lambda: bool(self._stop_requests) or self._should_stop() or self._mailbox.stop.exists())
+            if self._mailbox.stop.exists():
+                self._wait(process.has_every_record, REPORT_SECONDS)  # its other ranks are at the same step
+                process.kill()
+            if process.is_running() and not self._stop_requests:
                 self._stop_requests.append(signal.SIGTERM)
                 process.send_signal(signal.SIGTERM)
             started = time.monotonic()
             self._wait_out_grace()
-            if process.poll() is None:
+            if process.is_running():
                 self._kill(time.monotonic() - started)
-            return process.wait()
+            return process.status()
 
     def _on_signal(self, number: int, _: Any) -> None:
         """Queue a signal for the script. Only a request to stop starts the grace period: others are its business."""
@@ -89,41 +90,34 @@ class Supervisor:
 
     def _wait_out_grace(self) -> None:
         """Wait for the script to end, and go on waiting while it writes in bulk: that may be its last checkpoint."""
+        assert self._process
         while True:
-            written_bytes = self._written_bytes()
+            written_bytes = self._process.written_bytes()
             self._wait(lambda: len(self._stop_requests) >= _INSISTENT_SIGNALS, GRACE_SECONDS)
             if len(self._stop_requests) >= _INSISTENT_SIGNALS:
                 return
-            if self._written_bytes() - written_bytes < _BULK_WRITE_BYTES:
+            if self._process.written_bytes() - written_bytes < _BULK_WRITE_BYTES:
                 return
 
     def _kill(self, waited_seconds: float) -> None:
-        assert self._process
+        process = self._process
+        assert process
         signal_count = len(self._stop_requests)
         with contextlib.suppress(OSError):
-            self._last_call.touch()
-            self._wait(lambda: self._record.exists() or len(self._stop_requests) > signal_count, REPORT_SECONDS)
-        if self._process.poll() is None:
+            self._mailbox.last_call.touch()
+            self._wait(lambda: process.has_every_record() or len(self._stop_requests) > signal_count, REPORT_SECONDS)
+        if process.is_running():
             name = signal_name(self._stop_requests[0])
             self.kill_note = f"The script was still running {waited_seconds:.0f} s after {name}, so oomdoc killed it."
-            kill_tree(self._process)
+            process.kill()
 
     def _wait(self, is_done: Callable[[], bool], seconds: float = float("inf")) -> None:
         assert self._process
         deadline = time.monotonic() + seconds
-        while self._process.poll() is None and not is_done() and time.monotonic() < deadline:
+        while self._process.is_running() and not is_done() and time.monotonic() < deadline:
             self._pass_signals_on()
             self._stop_with_script()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_POLL_SECONDS)
-
-    def _written_bytes(self) -> int:
-        assert self._process
-        try:
-            counters = psutil.Process(self._process.pid).io_counters()
-        except (psutil.Error, AttributeError):  # macOS does not count them
-            return 0
-        return int(getattr(counters, "write_chars", counters.write_bytes))
+            self._process.wait(_POLL_SECONDS)
 
 
 def _shares_our_group(pid: int) -> bool:

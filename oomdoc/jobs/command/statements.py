@@ -6,7 +6,7 @@ import ast
 import json
 import linecache
 import types
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,40 +33,31 @@ def is_notebook(path: Path) -> bool:
     return path.suffix.lower() == ".ipynb"
 
 
-def check_script(verb: str, command: Sequence[str]) -> None:
-    """Refuse what cannot be run, before any process starts. `verb` is oomdoc's command."""
-    path = Path(command[0])
-    if path.name.startswith("python") and not path.suffix.endswith(("py", "ipynb")):
-        raise UsageError(f"Leave out `{command[0]}`: oomdoc {verb} {' '.join(command[1:]) or 'train.py'}")
+def check_script(name: str) -> None:
+    """Raise `UsageError` if a script or a notebook cannot be read."""
+    path = Path(name)
     if is_notebook(path):
         notebook_cells(path)
     else:
         read_source(path)
 
 
-def read_program(path: Path) -> list[Statement]:
-    """Parse a script or a notebook. Raises SyntaxError as Python would."""
-    sources = notebook_cells(path) if is_notebook(path) else {str(path): read_source(path)}
+def read_sources(path: Path) -> dict[str, str]:
+    """The Python of a script, or of each of a notebook's cells, by the name that its frames will have."""
+    return notebook_cells(path) if is_notebook(path) else {str(path): read_source(path)}
+
+
+def statements_in(sources: Mapping[str, str]) -> list[Statement]:
+    """Parse what `read_sources` gave. Raises SyntaxError as Python would."""
     statements = []
     flags = 0  # of the `__future__` imports so far
     for filename, source in sources.items():
-        for node in _with_products_folded(ast.parse(source, filename)).body:
+        for node in ast.parse(source, filename).body:
             if isinstance(node, ast.ImportFrom) and node.module == "__future__":
                 for alias in node.names:
                     flags |= getattr(getattr(__future__, alias.name, None), "compiler_flag", 0)
             statements.append(Statement(filename, node, flags))
     return statements
-
-
-def _with_products_folded(module: ast.Module) -> ast.Module:
-    """`steps = 5 * 8` becomes 40, as in Python's compiler, and so a constant that a trial can set."""
-    for node in ast.walk(module):
-        if not isinstance(node, ast.Assign | ast.AnnAssign | ast.keyword):
-            continue
-        match node.value:
-            case ast.BinOp(left=ast.Constant(value=int(left)), op=ast.Mult(), right=ast.Constant(value=int(right))):
-                node.value = ast.copy_location(ast.Constant(left * right), node.value)
-    return module
 
 
 def notebook_cells(path: Path) -> dict[str, str]:

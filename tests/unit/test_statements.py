@@ -6,7 +6,7 @@ import os
 import pytest
 
 from oomdoc.jobs.command import magics
-from oomdoc.jobs.command.program import read_program
+from oomdoc.jobs.command.statements import read_program
 from oomdoc.system.errors import UsageError
 
 

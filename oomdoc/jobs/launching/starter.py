@@ -1,0 +1,112 @@
+"""Get a worker or a trial from its command to the start of the job, and follow the processes that the job starts."""
+
+import _thread
+import contextlib
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from oomdoc.compat import patches
+from oomdoc.engines.engine import Engine
+from oomdoc.jobs.launching.job_process import JobProcess, JobSearch
+from oomdoc.jobs.launching.program import Program
+from oomdoc.jobs.launching.typed import Command
+from oomdoc.record.cards import Card
+from oomdoc.system.errors import MeasureError
+
+_POLL_SECONDS = 0.05
+_MARKER = "--oomdoc-marker"  # an argument that no job has, to see whether a command passes its own on
+
+HandOver = Callable[[JobProcess], NoReturn]
+
+
+class Starter:
+    """Knows whether the job is the command's own process or one that it starts.
+
+    `LoadedScript` makes one, and calls `enter` in the worker. Each trial calls `reenter`, or `enter` again if it
+    changes what comes before the job. The other methods are for the first trial's `ScriptRun`.
+    """
+
+    def __init__(self, engine: Engine, card: Card | None, process: JobProcess | None) -> None:
+        self.process = process
+        self._engine = engine
+        self._card = card
+        self._environment = dict(os.environ)  # as the command is to find them
+        self._folder = os.getcwd()
+        self._search: JobSearch | None = None
+
+    def enter(self, command: Command) -> Program | None:
+        """Make this process ready to be the job's, and return its program. None if the job has yet to be found."""
+        if self.process:
+            self.process = self._run_until_job(command)
+            self.process.adopt()
+        os.environ.update(JobSearch(self._engine, self._card, is_job=True).variables())  # for the job's own children
+        return self.reenter(command)
+
+    def reenter(self, command: Command) -> Program | None:
+        """As `enter`, where nothing has changed before the job's own process."""
+        if not self.process:
+            os.environ.update(command.variables)
+            return command.program
+        # What the command made of a variable stands, unless this trial sets one that only the job reads.
+        os.environ.update(
+            {name: value for name, value in command.variables.items() if name not in self.process.variables}
+        )
+        return self.process.program
+
+    def find_job(self, command: Command) -> JobProcess:
+        """Run a command that is no Python, until one of its processes shows itself to be the job."""
+        return JobSearch(self._engine, self._card).start(command, self._environment, self._folder)
+
+    def search_children(self, program: Program, hand_over: HandOver, has_begun: Callable[[], bool]) -> None:
+        """Call `hand_over` if one of the Pythons that this process starts proves to be the job, before it `has_begun`."""
+        if self.process:
+            return
+        search = self._search = JobSearch(self._engine, self._card)
+        os.environ.update(search.variables())
+        search.count_start(program)
+        for point in patches.REPLACE_PROCESS:
+            point.set(_run_and_exit)
+
+        def wait_for_job() -> None:
+            while not has_begun():
+                if job := search.found():
+                    hand_over(job)
+                time.sleep(_POLL_SECONDS)
+            search.call_off()
+
+        _thread.start_new_thread(wait_for_job, ())  # unknown to `threading`, so a script that joins all threads ends
+
+    def child_that_used_card(self) -> JobProcess | None:
+        return self._search.fallback() if self._search else None
+
+    def is_only_launched(self, command: Command) -> bool:
+        """Whether the command is the job, or ends with the job's own words, as after a launcher."""
+        if not self.process:
+            return True
+        # torch.distributed.launch and deepspeed put the rank in front of the job's arguments.
+        ending = [word for word in self.process.program.argv if not re.fullmatch(r"--local[-_]rank=0", word)]
+        return list(command.words[-len(ending) :]) == ending
+
+    def passes_arguments(self, command: Command) -> bool:
+        """Whether what is typed after the command reaches the job. Unless the command shows that, it is tried."""
+        if not self.process or self.is_only_launched(command):
+            return True
+        program = self.process.program
+        with contextlib.suppress(MeasureError):
+            marked = self._run_until_job(dataclasses.replace(command, words=(*command.words, _MARKER)))
+            return _MARKER in marked.program.arguments and len(marked.program.arguments) == len(program.arguments) + 1
+        return False
+
+    def _run_until_job(self, command: Command) -> JobProcess:
+        return JobSearch(self._engine, self._card, self.process).start(command, self._environment, self._folder)
+
+
+def _run_and_exit(path: str, words: Any, environment: Any = None) -> NoReturn:
+    """Stand in for `exec`, which would replace the trial along with the front end that called it."""
+    sys.exit(subprocess.call(words, executable=path, env=environment))

@@ -1,0 +1,87 @@
+"""All the processes of a command under `run`, which may outlive the first of them."""
+
+import contextlib
+import subprocess
+import time
+
+import psutil
+
+from oomdoc.jobs.launching import following
+from oomdoc.system import signals
+from oomdoc.system.processes import kill_tree
+from oomdoc.trials.run.mailbox import Mailbox
+
+
+class CommandProcesses:
+    """Stands for a running command, as `Popen` does for one process. `run_command` makes it, for the `Supervisor`.
+
+    A shell may end while its job goes on: it has put the job in the background, or a signal has reached the shell
+    alone. The command then counts as running until the job has ended.
+    """
+
+    def __init__(self, first: "subprocess.Popen[bytes]", mailbox: Mailbox, is_script: bool) -> None:
+        self.pid = first.pid
+        self._first = first
+        self._mailbox = mailbox
+        self._is_script = is_script  # and so it is the job itself, unless it has shown otherwise
+        self._unheard_signal: int | None = None  # that only the first process has had
+
+    def is_running(self) -> bool:
+        if self._first.poll() is None:
+            return True
+        left = self._left_behind()
+        if self._unheard_signal and self._first.returncode == -self._unheard_signal:
+            self.send_signal(self._unheard_signal)
+        self._unheard_signal = None
+        return bool(left)
+
+    def wait(self, seconds: float) -> None:
+        """Wait for the first process to end, for so long at most."""
+        if self._first.poll() is not None:
+            time.sleep(seconds)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._first.wait(seconds)
+
+    def status(self) -> int:
+        return self._first.wait()
+
+    def send_signal(self, number: int) -> None:
+        if self._first.poll() is None:
+            self._first.send_signal(number)
+            self._unheard_signal = number if number in signals.stop_signals() else self._unheard_signal
+            return
+        for process in self._left_behind():
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+
+    def has_every_record(self) -> bool:
+        return all(self._mailbox.path(process.pid, "record").exists() for process in self._watched())
+
+    def written_bytes(self) -> int:
+        """How much the living ones have written."""
+        total_bytes = 0
+        for pid in {self.pid, *self._mailbox.watched_pids()}:
+            with contextlib.suppress(psutil.Error, AttributeError):  # macOS does not count them
+                counters = psutil.Process(pid).io_counters()
+                total_bytes += int(getattr(counters, "write_chars", counters.write_bytes))
+        return total_bytes
+
+    def kill(self) -> None:
+        """Kill them all, the shell first, so that it cannot go on to its next line."""
+        kill_tree(self._first)
+        for process in following.processes_under(self._mailbox.follower):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+    def _left_behind(self) -> list[psutil.Process]:
+        has_yet_to_start = not (self._is_script or self._first.returncode or self._mailbox.watched_pids())
+        return following.processes_under(self._mailbox.follower) if has_yet_to_start else self._watched()
+
+    def _watched(self) -> list[psutil.Process]:
+        """The living processes that use the GPU."""
+        living = []
+        for pid in self._mailbox.watched_pids():
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                living += [process] if process.status() != psutil.STATUS_ZOMBIE else []
+        return living
