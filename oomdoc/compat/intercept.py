@@ -18,6 +18,7 @@ from oomdoc.compat.dispatch import (
     operations_with_kernel,
     set_kernel,
 )
+from oomdoc.compat.tracing import untraced
 
 Kernel = Callable[..., Any]
 Wrap = Callable[[OpOverload, Kernel], Kernel]
@@ -95,7 +96,7 @@ class Interception:
         ours = [other._kernels[operation, key] for other in _active if (operation, key) in other._kernels]
         native = ours[-1] if ours else taking_numbers(operation, functools.partial(call, keys))
         kernel = self._kernels[operation, key] = wrap(operation, native)
-        set_kernel(self._library, operation, key.name, kernel, takes_keys=False)
+        set_kernel(self._library, operation, key.name, untraced(kernel), takes_keys=False)
         _kept_alive.append(torch.library.get_kernel(operation, key))  # another thread may be in it at removal
 
     def _sit_above(self, operation: OpOverload) -> None:
@@ -105,7 +106,7 @@ class Interception:
                 return
             library = torch.library.Library("aten", "FRAGMENT")
             kernel = _kernel_above_backend(operation, _wraps_above_backend.setdefault(operation, []))
-            set_kernel(library, operation, _SELECT.name, kernel, takes_keys=True)
+            set_kernel(library, operation, _SELECT.name, untraced(kernel), takes_keys=True)
             _kept_alive.append(library)
         _wraps_above_backend[operation].append(self._entry)
 

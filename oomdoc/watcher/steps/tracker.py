@@ -23,6 +23,7 @@ from oomdoc.compat import patches
 from oomdoc.compat.autograd import in_backward
 from oomdoc.compat.intercept import tensors_in
 from oomdoc.compat.modules import call_directly
+from oomdoc.compat.tracing import is_tracing
 from oomdoc.engines.meter import Meter
 from oomdoc.system import frames
 from oomdoc.system.frames import Place
@@ -158,7 +159,7 @@ class StepTracker:
         original = patches.MODULE_CALL.get()
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling():
+            if is_dynamo_compiling() or is_tracing():  # either would record the listeners' work as the model's
                 return original(module, *args, **kwargs)
             invoke = self.invoker_for(module)
             if self._is_in_call:
