@@ -138,6 +138,16 @@ class FixPoints(StepListener):
 def core_of(model: Any) -> Any:
     """The model without the wrappers that compile it, spread it over cards or add adapters."""
     model = uncompiled(model)
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return core_of(model.module)
-    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+    if (inner := _wrapped_by(model)) is not None:
+        return core_of(inner)
+    return core_of(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
+
+
+def _wrapped_by(model: nn.Module) -> nn.Module | None:
+    """The model in a wrapper such as DDP, FSDP, Fabric's or DeepSpeed's engine, which all call it `module`."""
+    inner = getattr(model, "module", None)
+    if not isinstance(inner, nn.Module) or inner is model:
+        return None
+    # A model of the user's may have a part with that name, beside others.
+    inner_weights = set(map(id, inner.parameters()))
+    return inner if inner_weights.issuperset(map(id, model.parameters())) else None

@@ -57,5 +57,6 @@ def with_traits(plan: Plan, target: Target, model: Any, options: Options) -> Pla
 
 
 def predicts_next_token(model: Any) -> bool:
-    is_causal = hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
+    # Ask the class, since a wrapper may hand on its model's attributes and yet have a `config` of its own.
+    is_causal = hasattr(type(model), "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
     return is_causal and model.get_output_embeddings() is not None
