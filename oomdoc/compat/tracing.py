@@ -1,9 +1,12 @@
-"""TorchScript's tracer, which `torch.jit.trace` and the older ONNX exporter turn on.
+"""Keep oomdoc's code from being traced as if it were the job's.
 
-While it is on, `size()` and `numel()` return tensors and add nodes to the job's graph, so oomdoc's code must keep out.
+`torch.jit.trace` and the older ONNX exporter make `size()` and `numel()` return tensors, and add nodes to the job's
+graph. `torch.compile` compiles every function that runs at a graph break, even one that a kernel calls.
 """
 
+import functools
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -13,7 +16,7 @@ _TRACER = torch._C._dispatch_key_parse("Tracer")
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a function so that the tracer is paused while it runs."""
+    """Wrap a function so that neither it nor what it calls is traced or compiled."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if not is_tracing():
@@ -25,7 +28,17 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             _set_state(state)
 
+    _never_compile(call.__code__)
     return call
+
+
+@functools.cache
+def _never_compile(code: CodeType) -> None:
+    """Make `torch.compile` skip this code and all that it calls, where torch has a way to."""
+    evaluation: Any = torch._C._dynamo.eval_frame
+    if hasattr(evaluation, "set_code_exec_strategy"):
+        skip = evaluation._FrameAction.SKIP
+        evaluation.set_code_exec_strategy(code, evaluation._FrameExecStrategy(skip, skip))
 
 
 def _set_state(state: Any) -> None:
