@@ -17,6 +17,7 @@ without_overrides = torch._C.DisableTorchFunction  # no mode or subclass sees wh
 HAS_FUSED_RMS_NORM = hasattr(torch.ops.aten, "_fused_rms_norm_backward")
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 flash_attention = torch.ops.aten._scaled_dot_product_flash_attention
+flash_attention_forward = torch.ops.aten._flash_attention_forward  # in flash-attn's own layout
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 math_attention = torch.ops.aten._scaled_dot_product_attention_math.default
 softmax_kernel = torch._softmax

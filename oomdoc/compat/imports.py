@@ -72,6 +72,11 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         return spec
 
 
+def is_importing(caller: types.FrameType) -> bool:
+    """Whether the caller of a finder's `find_spec` is importing the module, and not just asking if there is one."""
+    return caller.f_back is not None and caller.f_back.f_code.co_name == "_find_and_load_unlocked"
+
+
 @contextlib.contextmanager
 def hidden(package: str) -> Iterator[None]:
     """Make a package look uninstalled, so that a library imported meanwhile does without it.

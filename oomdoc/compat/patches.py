@@ -167,6 +167,12 @@ TIMM_LOAD_WEIGHTS = Point("timm.models._builder", "load_pretrained")
 NVML_DEVICE_COUNT = Point("torch.cuda", "_device_count_nvml")
 LBFGS_GATHER = Point("torch.optim:LBFGS", "_gather_flat_grad")
 INITIALISERS_THAT_READ = (Point("torch.nn.init", "_no_grad_trunc_normal_"), Point("torch.nn.init", "orthogonal_"))
+TRANSFORMERS_CHOOSE_ATTENTION = Point(
+    "transformers.modeling_utils:PreTrainedModel", "_check_and_adjust_attn_implementation"
+)
+TRANSFORMERS_REQUIRE_FLASH = Point("transformers.modeling_utils:PreTrainedModel", "_flash_attn_import_error")
+TRANSFORMERS_HAS_HUB_KERNELS = Point("transformers.modeling_utils", "is_kernels_available")
+TRANSFORMERS_IMPORT_FLASH = Point("transformers.modeling_flash_attention_utils", "_lazy_imports")
 
 # The portable engine
 RUN_BACKWARD = Point("torch.autograd", "_engine_run_backward")

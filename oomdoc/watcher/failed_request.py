@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from oomdoc.compat.variables import locals_of
 from oomdoc.system import frames
 from oomdoc.system.frames import location
 from oomdoc.system.units import Shape
@@ -19,7 +20,7 @@ from oomdoc.watcher.attribution.shapes import takes
 from oomdoc.watcher.evidence import Request
 from oomdoc.watcher.failures import traceback_entries
 from oomdoc.watcher.holders import source
-from oomdoc.watcher.holders.references import attributes_of, locals_of
+from oomdoc.watcher.holders.references import attributes_of
 from oomdoc.watcher.refusals import Refusal
 
 # These are judgements.

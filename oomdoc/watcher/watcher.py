@@ -17,6 +17,7 @@ import torch
 
 from oomdoc.compat.dispatch import without_overrides
 from oomdoc.compat.intercept import tensors_in
+from oomdoc.compat.variables import locals_of
 from oomdoc.engines.meter import Meter
 from oomdoc.record.schema import Holder
 from oomdoc.system import debug, frames
@@ -283,7 +284,7 @@ class Watcher(StepListener):
             self._last_caught = None
         seen.differences = differences(seen.usual_variables, tensor_variables(stack))
         if self.refusals and not (self.refusals.last and self.refusals.last.node):
-            values = [value for entry in entries for value in references.locals_of(entry.tb_frame).values()]
+            values = [value for entry in entries for value in locals_of(entry.tb_frame).values()]
             self._needless.examine(_shallow_tensors(values), is_whole=False)
         reach = references.reach(stack, self.variables, variables_to_be_replaced(entries))
         look = Inspection(history, self.meter, reach, self.models.disused_tensors(), has_failed=True)

@@ -11,7 +11,7 @@ import torch
 from oomdoc.compat import cuda, patches
 from oomdoc.engines import policy, skip_weight_init
 from oomdoc.engines.meter import Meter
-from oomdoc.engines.virtual import extensions, pretrained, ranks, shapes, values
+from oomdoc.engines.virtual import checks, extensions, flash_attention, pretrained, ranks, shapes, values
 from oomdoc.engines.virtual.contents import STORE
 from oomdoc.record.cards import UNLIMITED_BYTES, Card
 
@@ -26,6 +26,7 @@ def prepare() -> None:
     skip_weight_init.install()
     pretrained.install()
     extensions.install()
+    flash_attention.install()
     patches.NVML_DEVICE_COUNT.set(ranks.card_count)  # whatever a script then puts in CUDA_VISIBLE_DEVICES
 
 
@@ -67,7 +68,8 @@ class VirtualMeter(Meter):
         return skip_weight_init.making_data()
 
     def notes(self) -> list[str]:
-        notes = [*ranks.notes, *pretrained.notes(), *policy.guessed_shapes_notes(STORE.guesses)]
+        notes = [*ranks.notes, *pretrained.notes(), *flash_attention.notes(), *checks.notes()]
+        notes += policy.guessed_shapes_notes(STORE.guesses)
         if torch.backends.cudnn.benchmark:
             notes.append("cudnn.benchmark is on: on a real card the first step may briefly take most of what is free.")
         if call := unsupported_call():
@@ -81,7 +83,9 @@ class VirtualMeter(Meter):
             call = "code that brings its own CUDA runtime, or calls one that torch does not use"
         if not call and "INTERNAL ASSERT" in message and shapes.READ_BACK in STORE.guesses.values():
             call = "this operation, which reads a result back from its kernel"
-        return f"The virtual GPU does not support {call}. Measure this on a real GPU." if call else None
+        if call:
+            return f"The virtual GPU does not support {call}. Measure this on a real GPU."
+        return flash_attention.explain(error) or checks.suspicion(error)
 
 
 def unsupported_call() -> str | None:

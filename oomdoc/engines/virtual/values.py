@@ -25,7 +25,7 @@ from oomdoc.engines.policy import (
     storage_elements,
 )
 from oomdoc.engines.value_store import CANNOT_COMPUTE
-from oomdoc.engines.virtual import contents, libraries, shapes, sparse
+from oomdoc.engines.virtual import checks, contents, libraries, shapes, sparse
 from oomdoc.engines.virtual.contents import STORE, readable, state_of
 
 # Not computed either, but they add to a tensor that was just filled, whose values must then be forgotten.
@@ -145,6 +145,8 @@ def _copy(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
         with shapes.expecting_read_back():
             native(*args, **kwargs)
         state = state_of(source)
+        if not STORE.is_certain(source):
+            checks.note_read()
         if isinstance(state, Values):
             target.copy_(contents.alias(source))
         elif state and target.numel() <= MAX_INTEGERS:
@@ -166,11 +168,14 @@ def _copy(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
 
 
 def _item(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
-    return STORE.item(args[0])
+    value = STORE.item(args[0])
+    return value if STORE.is_certain(args[0]) else checks.answer(value)
 
 
 def _equal(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
-    return STORE.run_on_host(operation, args, kwargs) if STORE.can_compare(args) else native(*args, **kwargs)
+    is_equal = STORE.run_on_host(operation, args, kwargs) if STORE.can_compare(args) else native(*args, **kwargs)
+    is_certain = args[0].shape != args[1].shape or all(map(STORE.is_certain, args))
+    return is_equal if is_certain else checks.answer(is_equal)
 
 
 def _all_or_any(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:

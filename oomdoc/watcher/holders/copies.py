@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import nn
 
+from oomdoc.compat.variables import locals_of
 from oomdoc.system import frames
 from oomdoc.system.frames import Frame, location
 from oomdoc.trace.ledger import Block
 from oomdoc.watcher.holders.inspection import Inspection, bytes_of
-from oomdoc.watcher.holders.references import Link, locals_of
+from oomdoc.watcher.holders.references import Link
 from oomdoc.watcher.observations import SpareModel
 
 # The least that a copy is of the live memory, or a later model of an earlier one. Chosen to pass over small layers.

@@ -1,7 +1,6 @@
 """Which variable or attribute keeps each tensor alive: through containers, closures, exceptions and graphs."""
 
 import gc
-import inspect
 import sys
 import types
 from collections import Counter, deque
@@ -14,6 +13,7 @@ import torch
 from torch import nn
 
 from oomdoc.compat import modules
+from oomdoc.compat.variables import locals_of
 from oomdoc.system import frames
 from oomdoc.system.frames import Place
 
@@ -202,17 +202,6 @@ def _is_users(module: Any) -> bool:
     if type(filename) is str:
         return frames.origin_of(filename) == frames.USER
     return attributes.get("__name__") == "__main__"
-
-
-def locals_of(frame: types.FrameType) -> dict[str, Any]:
-    """Read a frame's variables without making the frame keep them alive."""
-    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        return frame.f_locals
-    snapshot = frame.f_locals
-    variables = dict(snapshot)
-    if sys.version_info < (3, 13) and not frame.f_trace:
-        snapshot.clear()  # the frame would keep this copy, and with it every tensor that the function later drops
-    return variables
 
 
 def graph_sizes(tensors: Iterable[tuple[torch.Tensor, Link]]) -> Counter[Link]:

@@ -11,8 +11,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
+from oomdoc.compat.variables import locals_of
 from oomdoc.system import frames
-from oomdoc.watcher.holders.references import attributes_of, locals_of
+from oomdoc.watcher.holders.references import attributes_of
 from oomdoc.watcher.observations import Variable
 
 # These are judgements that bound the cost, since the variables are read at many steps.
