@@ -6,7 +6,7 @@ import os
 import pytest
 
 from oomdoc.jobs.command import magics
-from oomdoc.jobs.command.statements import read_program
+from oomdoc.jobs.command.statements import read_sources, statements_in
 from oomdoc.system.errors import UsageError
 
 
@@ -19,7 +19,7 @@ def notebook(path, *cells, encoding="utf-8"):
 
 def result_of(path):
     names = {"get_ipython": magics.NotebookShell}
-    for statement in read_program(path):
+    for statement in statements_in(read_sources(path)):
         exec(statement.compiled(), names)
     return names["result"]
 
@@ -56,7 +56,7 @@ def test_what_is_left_out_is_named(tmp_path, monkeypatch):
 
 def test_a_statement_knows_its_cell_and_line(tmp_path):
     path = notebook(tmp_path / "a.ipynb", "x = 1", "%%time\n!ls \\\n -l\ny = 2")
-    last = read_program(path)[-1]
+    last = statements_in(read_sources(path))[-1]
     assert (last.filename, last.node.lineno) == (f"{path}:cell 3", 4)
 
 
@@ -67,4 +67,4 @@ def test_future_imports_hold_for_later_statements(write):
 @pytest.mark.parametrize("content", ["", "[]", '{"worksheets": []}', '{"cells": [1]}'])
 def test_what_is_no_notebook_is_refused(write, content):
     with pytest.raises(UsageError, match="not a Jupyter notebook"):
-        read_program(write("a.ipynb", content))
+        read_sources(write("a.ipynb", content))

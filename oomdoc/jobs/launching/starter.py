@@ -64,7 +64,7 @@ class Starter:
         return JobSearch(self._engine, self._card).start(command, self._environment, self._folder)
 
     def search_children(self, program: Program, hand_over: HandOver, has_begun: Callable[[], bool]) -> None:
-        """Call `hand_over` if one of the Pythons that this process starts proves to be the job, before it `has_begun`."""
+        """Call `hand_over` if a Python that this process starts proves to be the job, before this one `has_begun`."""
         if self.process:
             return
         search = self._search = JobSearch(self._engine, self._card)
