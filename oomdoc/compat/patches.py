@@ -111,6 +111,11 @@ LOADER_INIT = Point("torch.utils.data:DataLoader", "__init__")
 LOADER_ITERATOR = Point("torch.utils.data:DataLoader", "_get_iterator")
 LOADER_INDICES = Point("torch.utils.data:DataLoader", "_index_sampler")
 REPLACE_PROCESS = (Point("os", "execv"), Point("os", "execve"))
+FORK_PROCESS = Point("multiprocessing.context:ForkProcess", "_Popen")
+SPAWN_PROCESS = (
+    Point("multiprocessing.context:SpawnProcess", "_Popen"),
+    Point("multiprocessing.context:ForkServerProcess", "_Popen"),
+)
 FETCH_BATCH = Point("torch.utils.data._utils.fetch:_MapDatasetFetcher", "fetch")
 FASTAI_LOADER = Point("fastai.data.load:DataLoader", "__init__")
 TRAINER_SETTINGS = (Point("transformers.training_args:TrainingArguments", "__post_init__"),)

@@ -55,6 +55,7 @@ class TrialContext:
     tracker: "StepTracker"  # for the job to start, once it has opened the card
     stop_rule: "StopRule"
     open_card: Callable[[], "Watcher | None"]  # sets `tracker.meter`. Only a watched trial has a watcher
+    end: Callable[[BaseException | None], NoReturn]  # for a job that ends, or fails, and does not return from `run`
     hand_over: "Callable[[JobProcess], NoReturn]"  # ends the trial, since the job has turned out to be that process
 
 

@@ -16,6 +16,7 @@ from oomdoc.system.units import format_bytes, format_range
 
 _LEFT_OUT_ROWS = 3
 _PLACE_CELLS = 26  # for a `file:line` in a table
+_LONGEST_CEILING_NAME = 50  # characters
 _UNDER_THE_HEADLINE = ("model", "optimizer", "precision")  # so these guesses are not listed again
 
 
@@ -105,7 +106,10 @@ def _ceilings(record: Record, verbose: bool) -> Section:
     if not ceilings or ceilings.batch is None or not workload:
         return
     rows = [(name, heading(value), text(remark, "dim")) for name, value, remark in wording.ceilings(record, verbose)]
-    yield columns("llw", rows)
+    if max(len(name) for name, _, _ in rows) <= _LONGEST_CEILING_NAME:
+        yield columns("llw", rows)
+    else:  # a table would leave the remarks no room
+        yield from (indented(Text("  ").join([text(name), value, remark])) for name, value, remark in rows)
     if refusal := fit_wording.refusal(record):
         yield indented(text(refusal, "dim"))
     if ceilings.other_cards and not cards.rows(record):

@@ -6,6 +6,10 @@ from oomdoc.record.schema import Knob, Record
 from oomdoc.reports import close_call
 from oomdoc.system.units import format_bytes
 
+# In characters, so that a ceiling's row fits on one line.
+_LONGEST_KEY = 22
+_LONGEST_PATH = 26
+
 
 def outcome(record: Record, need: str, is_too_large_to_index: bool) -> str:
     """Say whether the script fits. `need` is what it needs, in the words that `probe` would use."""
@@ -23,7 +27,7 @@ def outcome(record: Record, need: str, is_too_large_to_index: bool) -> str:
 
 def setting(knob: Knob, value: int | None) -> str:
     """Write a value as the user would set it: `--batch-size 8` for a flag, `batch_size=8` in code."""
-    is_spaced = knob.name.startswith(("-", "argument ")) or knob.name == "batch"
+    is_spaced = knob.name.startswith(("-", "argument ")) or (knob.name, knob.kind) == ("batch", "placeholder")
     return f"{knob.name}{' ' if is_spaced else '='}{amount(knob, value)}"
 
 
@@ -45,10 +49,13 @@ def refusal(record: Record) -> str:
 
 
 def ceiling_name(knob: Knob) -> str:
+    """Name a knob with its place. A long key loses its sections, which the line makes unnecessary."""
     if not knob.file:
         return f"Largest {knob.name}"
+    name = knob.name if len(knob.name) <= _LONGEST_KEY or knob.name.startswith("-") else knob.name.rpartition(".")[2]
     lines = ", ".join(map(str, (knob.line, *knob.other_lines)))
-    return f"Largest {knob.name} ({PurePath(knob.file).name}:{lines})"
+    place = f"{knob.file}:{lines}"
+    return f"Largest {name} ({place if len(place) <= _LONGEST_PATH else PurePath(place).name})"
 
 
 def coverage(record: Record) -> list[str]:

@@ -188,7 +188,8 @@ class WorkerClient:
             while line := stream.readline(_MAX_LINE_BYTES):
                 before = self._output_characters
                 self._output_characters += len(line)
-                if self._output_characters <= MAX_OUTPUT_CHARACTERS or debug.is_on():
+                # Of a script's output only the end is ever shown, and only if it fails.
+                if self._output_characters <= MAX_OUTPUT_CHARACTERS or self._setup.job.is_script or debug.is_on():
                     self._on_output(line.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2])
                 elif before <= MAX_OUTPUT_CHARACTERS:
                     self._on_output(f"(the rest of the {self._setup.job.noun}'s output is hidden)")

@@ -65,6 +65,7 @@ class Trial:
             tracker=tracker,
             stop_rule=self._stop_rule,
             open_card=self._open_card,
+            end=lambda error: self._end(error, has_finished=not error),
             hand_over=lambda process: self._leave(Outcome(ELSEWHERE, job_process=process)),
         )
         tracker.listeners.append(self._figures)

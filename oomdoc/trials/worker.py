@@ -244,6 +244,7 @@ class Worker:
         from oomdoc.trials.trial import Trial
 
         started = time.monotonic()
+        pid = os.getpid()
 
         def stamped(outcome: Outcome) -> Outcome:
             return dataclasses.replace(
@@ -253,6 +254,10 @@ class Worker:
         def leave(outcome: Outcome) -> NoReturn:
             if not self._setup.forks and not self._setup.engine.runs_cuda:
                 raise _TrialEnded(outcome)
+            if os.getpid() != pid:  # the job has gone on in a child, for which the trial's own process is waiting
+                self._report(request, stamped(outcome))
+                kill_unasked(pid, signal.SIGKILL)
+                os._exit(0)
             self._exit_with(request, stamped(outcome))
 
         self._start_watchdog(request, trial.options.timeout_seconds)

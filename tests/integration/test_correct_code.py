@@ -213,12 +213,14 @@ FLASH = """
     def make(*heads):
         return torch.empty(2, 4096, *heads, 64, device="cuda", dtype=torch.float16, requires_grad=True)
 
+    kept = []  # or autograd's thread might free them in the middle of the next measurement
+
     def peak(attend, *inputs):
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         output = attend(*inputs)
         assert output.shape == (2, 4096, 8, 64)
-        torch.autograd.grad(output.sum(), inputs)
+        kept.append((inputs, output, torch.autograd.grad(output.sum(), inputs)))
         return torch.cuda.max_memory_allocated() - before
 
     def in_torch(*inputs):

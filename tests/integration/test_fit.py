@@ -104,7 +104,7 @@ def test_the_largest_sample_is_named_and_run(oomdoc, script):
     record = oomdoc("fit", *QUICK, "train.py", record=True).record
     (spike,) = [each for each in record["findings"] if each["kind"] == "input_spike"]
     assert "Sample 5999 of 8,000 has the shape 1×900×900" in spike["message"]
-    assert (record["fits"], record["workload"]["batch_knob"]["kind"]) == (False, "loader")
+    assert (record["fits"], record["workload"]["batch_knob"]["kind"]) == (False, "literal")
 
 
 def test_a_leak_is_projected_over_the_real_epoch(oomdoc, script):

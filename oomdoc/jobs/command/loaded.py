@@ -9,7 +9,7 @@ from oomdoc.engines.engine import Engine
 from oomdoc.engines.virtual import ranks
 from oomdoc.jobs.command.execution import become_main, run_module, run_statements, sources_of
 from oomdoc.jobs.command.script_run import ReadyScript, ScriptRun
-from oomdoc.jobs.command.shared_start import import_all, import_libraries
+from oomdoc.jobs.command.shared_start import Arguments, import_all, import_libraries
 from oomdoc.jobs.command.statements import Statement, statements_in
 from oomdoc.jobs.job import JobRun, TrialContext
 from oomdoc.jobs.launching.job_process import JobProcess, JobSearch
@@ -33,6 +33,7 @@ class LoadedScript:
 
     def __init__(self, engine: Engine, options: Options, card: Card | None, process: JobProcess | None) -> None:
         os.environ["MPLBACKEND"] = "agg"  # a figure must not wait to be closed
+        sys.argv = Arguments()
         self._engine = engine
         self._options = options
         self._starter = Starter(engine, card, process)
@@ -97,7 +98,6 @@ class LoadedScript:
         if not self._program:
             return
         os.environ.update(JobSearch(self._engine, None, keeps_off_card=True).variables())
-        sys.argv = self._program.argv
         seed_everything()
         run_statements(self._statements, self._namespace)
         if self._program.kind == MODULE:
@@ -112,7 +112,7 @@ class LoadedScript:
         self._program = program
         ranks.connect()  # before the shared start, which may join a process group
         if program:
-            sys.argv = program.argv[:1]
+            sys.argv[:] = program.argv
             self._sources = sources_of(program)
             self._statements = statements_in(self._sources)
             self._namespace = become_main(program)

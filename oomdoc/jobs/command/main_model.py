@@ -39,13 +39,13 @@ class MainModel(StepListener):
         self._points = points
         self._is_planning = is_planning
         self._model: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._parameters = -1
+        self._rank = (False, -1)  # whether it was called once an optimizer was there, and its parameters
         self._samples = 0  # in the step under way
 
     def on_call(self, call: ModelCall) -> None:
         if not self._points.is_trained(call.model):
             return
-        if call.model not in self._model:
+        if call.model not in self._model or self._rank[0] != bool(self._tracker.optimizers):
             self._consider(call.model)
         is_training = call.wants_gradients or not self._tracker.optimizers  # or all that the script does
         if call.model in self._model and is_training and not self._tracker.seen.is_validating:
@@ -60,12 +60,13 @@ class MainModel(StepListener):
             self._samples = 0
 
     def _consider(self, model: nn.Module) -> None:
-        """Make this the main model, if it is the largest so far."""
+        """Make this the main model, if it is the largest so far. What runs before any optimizer is only set-up."""
         parameters = sum(weight.numel() for weight in model.parameters() if not nn.parameter.is_lazy(weight))
-        if parameters <= self._parameters:
+        rank = (bool(self._tracker.optimizers), parameters)
+        if rank <= self._rank:
             return
         self._model = weakref.WeakSet([model])
-        self._parameters = parameters
+        self._rank = rank
         self.input_bytes = 0
         core = core_of(model)
         self.has_adapters = hasattr(core, "peft_config") or hasattr(model, "peft_config")
@@ -94,4 +95,5 @@ def _tensors_in(inputs: Any) -> list[torch.Tensor]:
     """The tensors that have a length among these inputs, also inside containers and a graph's `Data`."""
     leaves = tree_leaves(inputs)
     leaves += tree_leaves([leaf.to_dict() for leaf in leaves if hasattr(leaf, "to_dict") and hasattr(leaf, "to")])
+    leaves += [leaf.tensors for leaf in leaves if hasattr(leaf, "tensors")]  # a detector's list of padded images
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and not leaf.is_nested and leaf.dim()]

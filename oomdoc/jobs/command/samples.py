@@ -23,6 +23,8 @@ _MAX_DEPTH = 4  # of containers within a sample
 _MAX_FIELDS = 16  # a longer list is taken for a sequence, not for a sample's fields
 _MAX_NAME_CHARACTERS = 256  # about the longest that a file's name can be
 _LEAST_OUTLIER_RATIO = 2  # to the median sample, for the report to name one
+_SLIGHT_SHARE = 0.01  # of a sample's elements. A part that stays under it is named only at the next ratio
+_LEAST_SLIGHT_PARTS_RATIO = 50
 
 Shape = tuple[int, ...]
 
@@ -56,13 +58,14 @@ def scan(dataset: Any, indices: Sequence[int], place: Place | None) -> Scan:
     ranked = [sorted(sizes, reverse=True) for sizes in parts.values() if min(sizes).elements < max(sizes).elements]
     ranked.sort(key=lambda sizes: -_outlier(sizes, len(indices), place).ratio)
     rankings = dict.fromkeys(_ranking(sizes) for sizes in ranked)
-    outlier = _outlier(ranked[0], len(indices), place) if ranked else None
+    usual_elements = sum(sorted(sizes)[len(sizes) // 2].elements for sizes in parts.values())
+    outliers = (_outlier(sizes, len(indices), place) for sizes in ranked)
     return Scan(
         total=len(indices),
         scanned=scanned,
         place=place,
         rankings=tuple(rankings)[:_MAX_PARTS],
-        outlier=outlier if outlier and outlier.ratio >= _LEAST_OUTLIER_RATIO else None,
+        outlier=next((outlier for outlier in outliers if _is_notable(outlier, usual_elements)), None),
         is_slow=time.monotonic() - started > _SLOW_SECONDS * scanned,
     )
 
@@ -86,6 +89,12 @@ def _outlier(largest_first: list[_PartSize], total: int, place: Place | None) ->
     median = largest_first[len(largest_first) // 2]
     ratio = largest.elements / max(1, median.elements)
     return LargeSample(largest.sample_index, total, largest.shape, median.shape, ratio, place)
+
+
+def _is_notable(outlier: LargeSample, usual_elements: int) -> bool:
+    """Whether to name it. A few more boxes beside a whole picture change nothing, though thousands may."""
+    is_slight_part = math.prod(outlier.shape) < _SLIGHT_SHARE * usual_elements
+    return outlier.ratio >= (_LEAST_SLIGHT_PARTS_RATIO if is_slight_part else _LEAST_OUTLIER_RATIO)
 
 
 def _shapes(sample: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Shape]]:

@@ -24,6 +24,7 @@ from oomdoc.jobs.command.plan import Readings, ScriptOptions, ScriptPlan
 from oomdoc.jobs.command.shared_start import StartFinder
 from oomdoc.jobs.command.statements import Statement
 from oomdoc.jobs.job import RunSummary, TrialContext
+from oomdoc.jobs.launching import forks
 from oomdoc.jobs.launching.program import MODULE, Program
 from oomdoc.jobs.launching.starter import Starter
 from oomdoc.jobs.launching.typed import Command
@@ -69,7 +70,6 @@ class ScriptRun:
         self._variables = dict(os.environ)  # before the script sets any
         self._switches: list[Switch] = []  # those found so far
         self._start_finder: StartFinder | None = None
-        self._pid = os.getpid()
         self._points = FixPoints(tracker, plan.model if plan else "")
         self._main_model = MainModel(tracker, self._points, is_planning=not plan)
         self._passes = Passes(context.stop_rule)
@@ -88,7 +88,7 @@ class ScriptRun:
         if not program:
             context.hand_over(self._starter.find_job(self._script.command))
         random.seed(0)  # which a fork has just seeded by chance
-        sys.argv = program.argv
+        sys.argv[:] = program.argv
         if not plan:
             self._starter.search_children(program, context.hand_over, self._has_called_model)
         follow_frameworks(self._overridden, self._switches, self._loaders)
@@ -97,6 +97,7 @@ class ScriptRun:
                 assert isinstance(options, ScriptOptions)
                 self._points.on_optimizer.append(fix.on_optimizer)
                 fix.on_script(self._points, options, plan)
+        forks.fork_until_cuda_starts()
         cuda.when_started(self._on_cuda)
         try:
             run_statements(self._statements_to_run(), self._script.namespace)
@@ -142,8 +143,9 @@ class ScriptRun:
 
     def _on_cuda(self) -> None:
         """Open the card and start tracking, when the script first uses CUDA."""
-        if os.getpid() != self._pid:  # a loader's worker
+        if forks.is_loaders_worker():
             return
+        forks.at_end_of_child(self._context.end)  # if the script has forked, the trial goes on here
         settings = cuda.allocator_settings()
         if settings:  # torch read them at its import, before the script could set them
             cuda.configure_allocator(settings.replace("cudaMallocAsync", "native"))

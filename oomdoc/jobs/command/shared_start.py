@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import psutil
 
@@ -70,7 +70,7 @@ class StartFinder:
         self._libraries: tuple[str, ...] | None = None
         self._resources = _resources()
         patches.START_CUDA.wrap(self._start_cuda)
-        sys.argv = _Arguments(sys.argv, self.stop_sharing)
+        Arguments.on_read = self.stop_sharing
 
     def stop_sharing(self) -> None:
         """Share no more: the script has done something that depends on the trial, or that a trial has to see."""
@@ -103,23 +103,24 @@ class StartFinder:
         return tuple(name for name, module in new if _is_librarys(getattr(module, "__dict__", {}).get("__file__")))
 
 
-class _Arguments(list[str]):
-    """Stands in for `sys.argv`, and tells `StartFinder` when the script reads it."""
+class Arguments(list[str]):
+    """Stands in for `sys.argv`, and tells `StartFinder` when the script reads it.
 
-    def __init__(self, arguments: Sequence[str], on_read: Callable[[], None]) -> None:
-        super().__init__(arguments)
-        self._on_read = on_read
+    A worker makes one, which each trial fills anew. A library may have kept the list itself as it was imported.
+    """
+
+    on_read: ClassVar[Callable[[], None]] = staticmethod(lambda: None)
 
     def __getitem__(self, index: Any) -> Any:
-        self._on_read()
+        Arguments.on_read()
         return super().__getitem__(index)
 
     def __iter__(self) -> Iterator[str]:
-        self._on_read()
+        Arguments.on_read()
         return super().__iter__()
 
     def __len__(self) -> int:
-        self._on_read()
+        Arguments.on_read()
         return super().__len__()
 
     def __contains__(self, word: object) -> bool:

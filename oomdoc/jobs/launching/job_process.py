@@ -26,6 +26,7 @@ from oomdoc.system.errors import MeasureError
 
 _POLL_SECONDS = 0.02
 _WAITING_SECONDS = 0.5
+_NEEDS_ITS_PARENT = "--multiprocessing-fork"  # such a child reads its work from a pipe, so no trial can take its place
 _NOTHING_ON_GPU = "None of its Python processes put anything on the GPU."
 # These belong to one worker or trial, and so are not taken over from the process that it stands in for.
 _OWN_VARIABLES = ("OOMDOC_SHADOW", "OOMDOC_SHARED_MEMORY", "OOMDOC_FOLLOWER", "TMPDIR")
@@ -150,7 +151,7 @@ class JobSearch:
         ranks.connect()
         if self.keeps_off_card:
             cuda.when_started(lambda: os._exit(1))
-        elif not (self.wanted or self.is_job):
+        elif not (self.wanted or self.is_job or _NEEDS_ITS_PARENT in this.program.arguments):
             FirstUse(lambda name: self._report(name, this), lambda: self._stop_as_job(this))
 
     def _stop_as_job(self, this: JobProcess) -> None:

@@ -6,7 +6,6 @@ torch is not imported until the program imports it, since a script may first set
 import dataclasses
 import faulthandler
 import multiprocessing
-import multiprocessing.util
 import os
 import pickle
 import signal
@@ -21,6 +20,7 @@ from oomdoc.engines.choose import Choice
 from oomdoc.engines.virtual import ranks
 from oomdoc.guard import inside as guard
 from oomdoc.jobs.command.execution import after_torch_import, execute_as_python
+from oomdoc.jobs.launching import forks
 from oomdoc.jobs.launching.program import Program
 from oomdoc.jobs.launching.typed import Command
 from oomdoc.record.nccl import nccl_notes, with_nccl
@@ -129,19 +129,17 @@ class _Script:
         choice.engine.insert(self._choice.card)
 
     def _start_watching(self, stack_sampling: "StackSampling | None") -> None:
-        import torch
-
         from oomdoc.trials.run.session import Session
 
-        if torch.utils.data.get_worker_info():
+        if forks.is_loaders_worker():
             return
         if os.getpid() != self._pid:  # the program has forked, and this is where it uses the card
             self._pid = os.getpid()
             self._is_first = False
         if not self._is_first:
             self._stay_in_touch()
-        if multiprocessing.parent_process():  # which catches this process's errors, and ends it without returning
-            multiprocessing.util.Finalize(None, self._on_childs_end, exitpriority=sys.maxsize)
+        forks.at_end_of_child(self._on_childs_end)
+        if multiprocessing.parent_process():
             self._name = frames.shown_path(sys.argv[0])
         self._choose_card()
         choice = self._choice
@@ -157,8 +155,8 @@ class _Script:
         else:
             self._conclude("interrupted" if isinstance(error, KeyboardInterrupt) else "error", error)
 
-    def _on_childs_end(self) -> None:
-        self._on_end(sys.exc_info()[1])
+    def _on_childs_end(self, error: BaseException | None) -> None:
+        self._on_end(error)
         self._hold_command()
 
     def _hold_command(self) -> None:
