@@ -97,6 +97,10 @@ class _Fork:
             os.close(end)
         self.stdin, self.stdout, self.stderr = ours
 
+    @property
+    def returncode(self):
+        return self._status
+
     def poll(self):
         try:
             pid, status = os.waitpid(self.pid, os.WNOHANG)

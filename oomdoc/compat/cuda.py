@@ -1,5 +1,7 @@
 """CUDA's start, and the caching allocator's instruments."""
 
+import contextlib
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -29,6 +31,24 @@ def compiled_capabilities() -> list[int]:
     """The compute capabilities that this torch has code for, such as 86. Does not start CUDA."""
     flags = torch._C._cuda_getArchFlags() or "sm_86"
     return sorted({int(digits) for digits in re.findall(r"sm_(\d+)", flags)})
+
+
+@functools.cache
+def compiled_capabilities_from_fork() -> list[int]:
+    """The same, asked in a child. Once a process has asked, torch lets none of its forks use CUDA."""
+    reader, writer = os.pipe()
+    pid = os.fork()
+    if not pid:
+        try:
+            os.write(writer, bytes(compiled_capabilities()))
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader, "rb") as answer:
+        capabilities = list(answer.read())
+    with contextlib.suppress(ChildProcessError):  # where the job has its children reaped for it
+        os.waitpid(pid, 0)
+    return capabilities
 
 
 def counters() -> tuple[Callable[[int], dict[str, Any]], Callable[[int], None]]:

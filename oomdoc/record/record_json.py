@@ -64,7 +64,8 @@ def rebased(record: Record, old_folder: Path, new_folder: Path) -> Record:
         for file, separator, name in ((path, "", ""), path.rpartition(":")):  # a target may be FILE:NAME
             try:
                 if file and (old_folder / file).is_file():
-                    return relative_path((old_folder / file).resolve(), new_folder.resolve()) + separator + name
+                    whole = old_folder / file  # not followed if it is a link, as an environment's Python is
+                    return relative_path(whole.parent.resolve() / whole.name, new_folder.resolve()) + separator + name
             except (OSError, ValueError):
                 break
         return path

@@ -14,7 +14,7 @@ from oomdoc.jobs.plan import Plan
 from oomdoc.record.cards import suggested_cards
 from oomdoc.record.nccl import NCCL_BYTES
 from oomdoc.record.options import Options
-from oomdoc.record.outcome_kinds import DISTURBED, FITS, MEMORY
+from oomdoc.record.outcome_kinds import DISTURBED, FITS, MEMORY, MODEL
 from oomdoc.record.schema import Peak, TriedFix
 from oomdoc.search.ceilings import largest_batch
 from oomdoc.search.devices import Devices
@@ -320,19 +320,31 @@ class FixChooser:
     def _strongest(self, fixes: list[Fix]) -> Combination:
         """Each fix in its strongest variant. Of two fixes that set the same option, only the milder is kept."""
         by_option = {fix.option: fix for fix in reversed(fixes)}
-        return {fix: self._variants[fix][-1] for fix in fixes if by_option[fix.option] is fix}
+        return {fix: self._strongest_variant(fix) for fix in fixes if by_option[fix.option] is fix}
+
+    def _strongest_variant(self, fix: Fix) -> Edit:
+        """The strongest that the job takes. A script may refuse a micro-batch, as it may any batch."""
+        variants = self._variants[fix]
+        if fix.keeps_batch or not self._context.plan.script:
+            return variants[-1]
+        return next((edit for edit in reversed(variants) if self._on_card({fix: edit}).kind != MODEL), variants[-1])
 
     def _in_mildest_variants(self, combination: Combination) -> Combination:
         """The same fixes, each in the mildest variant that is enough, or the strongest if none is."""
         for fix in reversed(list(combination)):
             if fix.takes_more_cards:
                 continue
-            variants = self._variants[fix]
+            variants = list(self._variants[fix])
+            del variants[variants.index(self._strongest_variant(fix)) + 1 :]
             low, high = 0, len(variants) - 1
             while low < high:
                 middle = (low + high) // 2
-                if self._is_enough({**combination, fix: variants[middle]}):
+                trying = {**combination, fix: variants[middle]}
+                if self._is_enough(trying):
                     high = middle
+                elif self._is_complete(trying) and self._on_card(trying).kind == MODEL:  # which says nothing of others
+                    del variants[middle]
+                    high -= 1
                 else:
                     low = middle + 1
             combination = {**combination, fix: variants[high]}

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from oomdoc.record.outcome_kinds import FITS, MODEL
+from oomdoc.record.outcome_kinds import FITS, MEMORY, MODEL
 from oomdoc.search.bisection import SEARCH, Ceiling, Reading, Search
 
 TryAt = Callable[[int], Reading]
@@ -31,10 +31,14 @@ def search_within_rule(
         return Reading(SEARCH) if reading.outcome == MODEL else reading
 
     for allowed in _rules(given, search.lowest, search.highest):
-        if _explains(allowed, readings):
-            ceiling = _search_among(allowed, search, try_until_refused, readings, guess, trusted)
-            if _explains(allowed, readings):
-                return ceiling
+        if not _explains(allowed, readings):
+            continue
+        ceiling = _search_among(allowed, search, try_until_refused, readings, guess, trusted)
+        if ceiling.value and ceiling.limit != SEARCH and ceiling.value + 1 not in allowed:
+            try_and_keep(ceiling.value + 1)  # the rule is a guess, so it is tested where it matters
+        might_hide_all = ceiling.allowed and not ceiling.value and ceiling.limit != SEARCH
+        if _explains(allowed, readings) and not might_hide_all:
+            return ceiling
     return _with_limits(search, try_and_keep, readings, given)
 
 
@@ -93,7 +97,7 @@ def _with_limits(search: Search, try_at: TryAt, readings: Mapping[int, Reading],
         is_below_all = value < given and not any(low < value and readings[low].outcome == FITS for low in readings)
         return Reading(FITS, search.capacity_bytes) if reading.outcome == MODEL and is_below_all else reading
 
-    best = Ceiling(None, MODEL)
+    best = Ceiling(None, MEMORY)
     step = given & -given  # the largest power of two in it
     while step:
         start = best.value or search.lowest

@@ -22,6 +22,7 @@ _NO_DRIVER = re.compile(
 
 def prepare() -> None:
     """Install the engine's patches. This does not touch the device, so the process may still fork."""
+    cuda.compiled_capabilities_from_fork()  # now, since it is remembered and a later fork would be slower
     values.install()
     skip_weight_init.install()
     pretrained.install()
@@ -31,8 +32,8 @@ def prepare() -> None:
 
 
 def insert(card: Card) -> None:
-    """Choose the card, before the device's first use. The process cannot fork a trial afterwards."""
-    compiled = cuda.compiled_capabilities()
+    """Choose the card, before the device's first use."""
+    compiled = cuda.compiled_capabilities_from_fork()
     runnable = [capability for capability in compiled if capability <= card.compute_capability]
     code = max(runnable, default=compiled[0])
     # torch refuses a card that it has no code for, so claim the nearest that it has.
