@@ -56,6 +56,7 @@ def run(
     check_options(options)
     choice = choose(options)
     request = Request(
+        typed=("-m", *command) if is_module else tuple(command),
         command=read_command(command, is_module),
         options=options,
         max_steps=steps,

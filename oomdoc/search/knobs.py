@@ -103,10 +103,9 @@ class _KnobChooser:
         self._sources = sources
         self._idle: list[Switch] = []  # that are named like the batch, and changed nothing
         if runner:  # no trial may start from a point after a candidate has been read
-            counts = (switch for switch in sources.near if switch.is_amount)
             first_import = min(map(self._script.readings.files.__getitem__, sources.imported_files), default=None)
             placeholders = (self._placeholder(name, 1) for name in ("batch", "size") if _has_placeholder(options, name))
-            script = _sharing_before(self._script, [*counts, *placeholders], first_import)
+            script = _sharing_before(self._script, [*sources.near, *placeholders], first_import)
             runner.plan = dataclasses.replace(plan, script=script)
 
     def batch_knob(self) -> Switch | None:

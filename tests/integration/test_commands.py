@@ -90,7 +90,11 @@ def test_a_process_group_may_come_before_cuda(oomdoc, script):
 
 
 def test_on_real_cards_every_rank_runs_and_the_step_limit_ends_the_whole_command(oomdoc, script, write, tmp_path):
-    script("train(8, steps=10**6)")
+    script("""
+        log = open(f"rank{os.environ['RANK']}.log", "w")
+        log.write("still in its buffer")
+        train(8, steps=10**6)
+    """)
     write("go.sh", f"""
         export PYTHONPATH=. WORLD_SIZE=2 LOCAL_WORLD_SIZE=2
         for rank in 0 1; do RANK=$rank LOCAL_RANK=$rank {PYTHON} train.py & done
@@ -101,7 +105,7 @@ def test_on_real_cards_every_rank_runs_and_the_step_limit_ends_the_whole_command
     record, (other,) = done.record, done.record["others"]
     assert (done.returncode, record["engine"], record["rank"], other["rank"]) == (0, "cuda", 1, 0)
     assert record["peak"]["allocated_bytes"] - other["peak"]["allocated_bytes"] == pytest.approx(SAMPLE_BYTES, rel=0.1)
-    assert not (tmp_path / "published.txt").exists()
+    assert not (tmp_path / "published.txt").exists() and (tmp_path / "rank1.log").read_text() == "still in its buffer"
 
 
 def test_a_signal_that_ends_only_the_shell_still_gives_the_job_s_report(script, write, tmp_path):

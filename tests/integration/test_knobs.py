@@ -41,7 +41,13 @@ def script(write):
             4,
         ),
         ("sizes.py", "WIDTH = 64\nBATCH = {}", "import sizes\ntrain(sizes.BATCH)", "BATCH", 2),
-        ("big.py", "batch_size = {}", "batch_size = 8\nexec(open('big.py').read())\ntrain(batch_size)", "batch_size", 1),
+        (
+            "big.py",
+            "batch_size = {}",
+            "batch_size = 8\nexec(open('big.py').read())\ntrain(batch_size)",
+            "batch_size",
+            1,
+        ),
     ],
     ids=["config", "imported", "exec"],
 )

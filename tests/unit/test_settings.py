@@ -34,7 +34,11 @@ def from_toml(text):
 
 def formats():
     yaml = pytest.importorskip("yaml")
-    return [(yaml.safe_dump, yaml.safe_load), (lambda data: json.dumps(data, indent=2), json.loads), (as_toml, from_toml)]
+    return [
+        (yaml.safe_dump, yaml.safe_load),
+        (lambda data: json.dumps(data, indent=2), json.loads),
+        (as_toml, from_toml),
+    ]
 
 
 @given(SECTIONS, st.integers(0, 2), st.integers(1, 9999))
@@ -106,7 +110,9 @@ def test_an_edit_keeps_the_rest_of_a_file_to_the_byte(tmp_path, encoding):
     text = "batch: {}\r\n# café\r\nwidth: 64"
     path.write_bytes(text.format(64).encode(encoding))
     key, value, spans = next(config_entries(decode(path.read_bytes()), str(path)))
-    assert edited_files({Switch(CONFIG, key, value, spans=spans): 128}) == {str(path): text.format(128).encode(encoding)}
+    assert edited_files({Switch(CONFIG, key, value, spans=spans): 128}) == {
+        str(path): text.format(128).encode(encoding)
+    }
     assert path.read_bytes() == text.format(64).encode(encoding)
 
 

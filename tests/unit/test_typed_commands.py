@@ -36,7 +36,9 @@ def test_python_s_line_is_split_as_python_does(write, words):
     write("show.py", SHOWS)
     flags, program = split_python_line(words)
     rejoined = [*flags, *{"script": [], "module": ["-m"], "code": ["-c"]}[program.kind], program.target]
-    shown = [subprocess.check_output([sys.executable, "-S", *line]) for line in (words, [*rejoined, *program.arguments])]
+    shown = [
+        subprocess.check_output([sys.executable, "-S", *line]) for line in (words, [*rejoined, *program.arguments])
+    ]
     assert shown[0] == shown[1] and shown[0].decode().startswith(str(list(program.arguments)))
 
 
@@ -93,7 +95,8 @@ def test_a_slurm_job_runs_its_first_task_here_and_submits_no_sequel(write, tmp_p
 
 def test_a_crash_is_placed_in_the_thread_that_crashed():
     report = (
-        'Fatal Python error: Segmentation fault\n\nThread 0x1 (most recent call first):\n  File "idle.py", line 3 in a\n\n'
+        "Fatal Python error: Segmentation fault\n\n"
+        'Thread 0x1 (most recent call first):\n  File "idle.py", line 3 in a\n\n'
         'Current thread 0x2 (most recent call first):\n  File "train.py", line 12 in b\n'
     )
     assert place_in(report) == " at train.py:12"

@@ -222,6 +222,6 @@ class ScriptRun:
             variables={name: number for name, number in numbers.items() if number is not None},
             loader_lines=tuple(dict.fromkeys(self._loaders.lines)),
             is_indirect=bool(process),
-            earlier_files=process.earlier_files if process else (),
+            earlier_files=self._starter.earlier_files(script.command),
             passes_arguments=self._starter.passes_arguments(script.command),
         )

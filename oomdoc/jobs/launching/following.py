@@ -53,7 +53,7 @@ def restart() -> None:
     flags, program = split_python_line(sys.orig_argv[1:])
     if not program or startup.is_own_command(program.target) or not os.path.isfile(os.environ[_FOLLOWER]):
         return
-    if program.kind == SCRIPT and not os.path.isfile(program.target):  # Python knows best what to do or say
+    if program.kind == SCRIPT and not _is_source_file(program.target):  # Python knows best what to do or say
         return
     if not importlib.util.find_spec("torch"):
         return
@@ -62,6 +62,12 @@ def restart() -> None:
         os.environ["LD_PRELOAD"] = f"{driver}:{preloaded}"
     python, *start = startup.python_command(__name__)
     startup.become([python, *flags, *start, program.kind, program.target, *program.arguments])
+
+
+def _is_source_file(path: str) -> bool:
+    import zipfile
+
+    return os.path.isfile(path) and not path.endswith(".pyc") and not zipfile.is_zipfile(path)
 
 
 def main() -> None:

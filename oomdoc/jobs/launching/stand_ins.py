@@ -97,7 +97,7 @@ def _job_variables(options: dict[str, str]) -> dict[str, str]:
         **dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), _JOB_ID),
         **dict.fromkeys(("SLURM_NODELIST", "SLURM_JOB_NODELIST"), "localhost"),
         "SLURM_SUBMIT_DIR": os.environ.get("SLURM_SUBMIT_DIR", os.getcwd()),
-        **ranks.card_variables(cards),
+        "OOMDOC_CARD_COUNT": str(cards),  # which real cards ignore
     }
 
 

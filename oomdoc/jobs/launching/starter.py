@@ -85,6 +85,13 @@ class Starter:
     def child_that_used_card(self) -> JobProcess | None:
         return self._search.fallback() if self._search else None
 
+    def earlier_files(self, command: Command) -> tuple[str, ...]:
+        """The files given to the processes before the job's. A shell that ended in `exec` is among them no more."""
+        if not self.process:
+            return ()
+        typed = (os.path.normpath(os.path.join(self._folder, word)) for word in command.words)
+        return tuple(dict.fromkeys([*filter(os.path.isfile, typed), *self.process.earlier_files]))
+
     def is_only_launched(self, command: Command) -> bool:
         """Whether the command is the job, or ends with the job's own words, as after a launcher."""
         if not self.process:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import pickle
+import shlex
 import subprocess
 import sys
 from collections.abc import Callable
@@ -34,6 +35,7 @@ _MAX_DIVERTED_FILES = 50  # named in a record. A judgement, since a script may w
 
 @dataclass(frozen=True)
 class Request:
+    typed: tuple[str, ...]
     command: Command
     options: Options
     max_steps: int | None = None
@@ -100,6 +102,7 @@ def _first_process(request: Request, choice: Choice, mailbox: Mailbox) -> list[s
         wants_snapshot=bool(request.snapshot_path),
         mailbox=mailbox,
         owner_pid=os.getpid(),
+        typed=shlex.join(request.typed),
         folder=os.getcwd(),
     )
     variables = {**dict(choice.variables), **following.variables_for(job, mailbox.follower)}

@@ -31,6 +31,8 @@ def hold(owner_pid: int, last_call: Path, on_last_call: Callable[[], None]) -> N
                 has_called = True
                 _thread.start_new_thread(on_last_call, ())
             time.sleep(_POLL_SECONDS)
+        if not is_owners_child and not last_call.parent.exists():  # the owner ended in order, and left this running
+            return
         guard.end_other_processes()
         for process in (*psutil.Process().children(recursive=True), psutil.Process()):
             with contextlib.suppress(OSError):

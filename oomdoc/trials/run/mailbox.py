@@ -17,7 +17,7 @@ class Progress:
 class Mailbox:
     """Each process that starts CUDA writes `PID.progress`, and later `PID.record` and perhaps `PID.snapshot`.
 
-    If it crashes it may leave `PID.crash` instead. Two files are signals: see `stop` and `last_call`.
+    If it crashes it may leave `PID.crash` instead. Three files are signals: `stop`, `paused` and `last_call`.
     """
 
     folder: Path
@@ -26,6 +26,11 @@ class Mailbox:
     def stop(self) -> Path:
         """Made by a process that has reached the step limit: the whole command is to end."""
         return self.folder / "stop"
+
+    @property
+    def paused(self) -> Path:
+        """oomdoc's answer: the command cannot go on now, so that process may exit."""
+        return self.folder / "paused"
 
     @property
     def last_call(self) -> Path:

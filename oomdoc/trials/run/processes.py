@@ -55,7 +55,25 @@ class CommandProcesses:
                 process.send_signal(number)
 
     def has_every_record(self) -> bool:
-        return all(self._mailbox.path(process.pid, "record").exists() for process in self._watched())
+        """Whether all have reported that are at work. A launcher may start CUDA too, and put nothing there."""
+        progress = (self._mailbox.progress_of(one.pid) for one in self._watched() if not self._has_record(one.pid))
+        return not any(so_far and so_far.peak_bytes for so_far in progress)
+
+    def has_answered(self) -> bool:
+        """Whether every process that has started CUDA has reported."""
+        return all(self._has_record(process.pid) for process in self._watched())
+
+    def has_reported_living(self) -> bool:
+        return any(self._has_record(process.pid) for process in self._watched())
+
+    def pause_parents(self) -> None:
+        """Suspend the shells and launchers above the processes that have reported."""
+        ours = {process.pid for process in following.processes_under(self._mailbox.follower)} | {self.pid}
+        for process in self._watched():
+            with contextlib.suppress(psutil.Error):
+                for parent in process.parents():
+                    if parent.pid in ours and not self._has_record(parent.pid):
+                        parent.suspend()
 
     def written_bytes(self) -> int:
         """How much the living ones have written."""
@@ -72,6 +90,9 @@ class CommandProcesses:
         for process in following.processes_under(self._mailbox.follower):
             with contextlib.suppress(psutil.Error):
                 process.kill()
+
+    def _has_record(self, pid: int) -> bool:
+        return self._mailbox.path(pid, "record").exists()
 
     def _left_behind(self) -> list[psutil.Process]:
         has_yet_to_start = not (self._is_script or self._first.returncode or self._mailbox.watched_pids())

@@ -39,6 +39,7 @@ _SAME_SIGNAL_SECONDS = 1.0  # two signals this close are one: sent to each proce
 _STEP_SECONDS = 3.0  # how long a last call waits for the end of a step. Well within the supervisor's REPORT_SECONDS
 _INTERRUPTED_SECONDS = 60  # a script that ends this soon after a signal is taken to have been ended by it
 _PROGRESS_SECONDS = 1.0  # between notes of how far it has got, which are all that a crash leaves
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class ScriptJob:
     wants_snapshot: bool
     mailbox: Mailbox
     owner_pid: int
+    typed: str  # the command
     folder: str  # that the report's paths start from
 
     def run(self, program: Program) -> None:
@@ -131,7 +133,7 @@ class _Script:
     def _start_watching(self, stack_sampling: "StackSampling | None") -> None:
         from oomdoc.trials.run.session import Session
 
-        if forks.is_loaders_worker():
+        if forks.is_loaders_worker() or not self._job.mailbox.folder.exists():  # the run may be over
             return
         if os.getpid() != self._pid:  # the program has forked, and this is where it uses the card
             self._pid = os.getpid()
@@ -160,11 +162,12 @@ class _Script:
         self._hold_command()
 
     def _hold_command(self) -> None:
-        """After the step limit, wait to be killed with the whole command. It would take this for a finished job."""
+        """After the step limit, exit only once the command is paused. It would take this for a finished job."""
+        mailbox = self._job.mailbox
         if self._has_step_limit and not self._is_first and os.getpid() == self._pid:
-            _flush()
-            self._job.mailbox.stop.touch()
-            threading.Event().wait()
+            mailbox.stop.touch()
+            while not mailbox.paused.exists():
+                time.sleep(_POLL_SECONDS)
 
     def _on_last_call(self) -> None:
         """Write the record before oomdoc kills the script. It runs in a thread of its own.
@@ -188,7 +191,7 @@ class _Script:
             self._has_step_limit = True
             self._conclude("step_limit", None)
             raise _Stop(0)
-        if time.monotonic() - self._progress_at > _PROGRESS_SECONDS:
+        if steps <= 1 or time.monotonic() - self._progress_at > _PROGRESS_SECONDS:
             self._note_progress(steps)
 
     def _note_progress(self, steps: int) -> None:
@@ -231,7 +234,8 @@ class _Script:
             mailbox = self._job.mailbox
             snapshot_path = mailbox.path(self._pid, "snapshot") if self._job.wants_snapshot else None
             try:
-                record = self._session.record(self._name, ended, error, snapshot_path)
+                typed = None if self._is_first else self._job.typed
+                record = self._session.record(self._name, ended, error, snapshot_path, typed_command=typed)
                 result: object = dataclasses.replace(record, rank=None if self._is_first else self._real_rank())
             except Exception as problem:  # after a device-side assert, for one, CUDA answers nothing more
                 result = outcome_of_error(problem)

@@ -35,6 +35,7 @@ from oomdoc.watcher.steps.tracker import StepTracker
 from oomdoc.watcher.watcher import Watcher
 
 _NOTABLE_LOAD_BYTES = MIB  # a judgement: every rank may load less than this onto one card without a finding
+_MAX_COMMAND_CHARACTERS = 50  # so that advice which names it stays on one line
 
 _active: "Session | None" = None
 
@@ -77,11 +78,16 @@ class Session(StepListener):
         error: BaseException | None,
         snapshot_path: Path | None = None,
         span: WatchedSpan | None = None,
+        typed_command: str | None = None,
     ) -> Record:
+        """Describe the run so far. Advice names `typed_command`, where that is more than the script's own words."""
         meter = self._watcher.meter
         real = meter.describe()
         device = self._choice.device_as_found(real, meter.index)
         case, history = conclude(self._watcher, self._choice.engine.name, device, target, ended, error, span)
+        if typed_command:
+            is_long = len(typed_command) > _MAX_COMMAND_CHARACTERS
+            case = dataclasses.replace(case, fit_command=f"oomdoc fit {'COMMAND' if is_long else typed_command}")
         if snapshot_path:
             write_atomically(snapshot_path, pickle.dumps(history.snapshot))
         record = record_of(dataclasses.replace(case, real_card=real))

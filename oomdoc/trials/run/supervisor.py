@@ -50,8 +50,7 @@ class Supervisor:
                 process = self._process = start()
             self._wait(lambda: bool(self._stop_requests) or self._should_stop() or self._mailbox.stop.exists())
             if self._mailbox.stop.exists():
-                self._wait(process.has_every_record, REPORT_SECONDS)  # its other ranks are at the same step
-                process.kill()
+                self._end_at_step_limit()
             if process.is_running() and not self._stop_requests:
                 self._stop_requests.append(signal.SIGTERM)
                 process.send_signal(signal.SIGTERM)
@@ -60,6 +59,16 @@ class Supervisor:
             if process.is_running():
                 self._kill(time.monotonic() - started)
             return process.status()
+
+    def _end_at_step_limit(self) -> None:
+        """Let the job's processes exit in their own time, since they may be saving. The rest of the command may not."""
+        process = self._process
+        assert process
+        self._wait(process.has_every_record, REPORT_SECONDS)  # its other ranks are at the same step
+        process.pause_parents()
+        self._mailbox.paused.touch()
+        self._wait(lambda: not process.has_reported_living() or bool(self._stop_requests))
+        process.kill()
 
     def _on_signal(self, number: int, _: Any) -> None:
         """Queue a signal for the script. Only a request to stop starts the grace period: others are its business."""
@@ -105,7 +114,7 @@ class Supervisor:
         signal_count = len(self._stop_requests)
         with contextlib.suppress(OSError):
             self._mailbox.last_call.touch()
-            self._wait(lambda: process.has_every_record() or len(self._stop_requests) > signal_count, REPORT_SECONDS)
+            self._wait(lambda: process.has_answered() or len(self._stop_requests) > signal_count, REPORT_SECONDS)
         if process.is_running():
             name = signal_name(self._stop_requests[0])
             self.kill_note = f"The script was still running {waited_seconds:.0f} s after {name}, so oomdoc killed it."
