@@ -66,7 +66,7 @@ class RunSummary:
     plan: Plan | None = None  # from the first trial
     coverage: Coverage | None = None
     input_bytes: int = 0  # of one batch
-    input_shape: tuple[int, ...] = ()  # of a script's model
+    input_shapes: tuple[tuple[int, ...], ...] = ()  # of a script's model
     loader_batch: int | None = None
     why_invalid: str | None = None  # why a run that ended well says nothing about the job that was planned
     notes: tuple[str, ...] = ()

@@ -260,6 +260,8 @@ def _batch_remark(ceilings: Ceilings, knob: Knob | None = None) -> str:
 def _size_remark(ceilings: Ceilings, verbose: bool) -> str:
     if not ceilings.size:
         return "no size that the model takes fits"
+    if ceilings.size_limit == "data":
+        return "no sample is longer"
     multiple = ceilings.size_multiple or 1
     steps = f", in steps of {multiple}" if multiple > (1 if verbose else _USUAL_SIZE_MULTIPLE) else ""
     return _LIMITS.get(ceilings.size_limit or "", "set by memory") + steps

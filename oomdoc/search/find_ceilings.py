@@ -10,12 +10,12 @@ from oomdoc.record.options import Options
 from oomdoc.record.outcome_kinds import MEMORY
 from oomdoc.record.schema import CardCeiling, Ceilings
 from oomdoc.search.bisection import SEARCH, Ceiling, Search
-from oomdoc.search.ceilings import SizeCeiling, largest_batch, largest_size, safe_batch, taken_batch
+from oomdoc.search.ceilings import MAX_SIDES, SizeCeiling, largest_batch, largest_size, safe_batch, taken_batch
 from oomdoc.search.devices import Devices, Measurement
 from oomdoc.search.verdict import clear_batch
 from oomdoc.trials.runner import Runner
 
-DATA = "data"  # a limit: one batch holds every sample
+DATA = "data"  # a limit: one batch holds every sample, or no sample is any longer
 # Of the batch. Each halving costs a trial: a script's are slow, and other cards are only there to compare.
 _SCRIPT_TOLERANCE = 0.03
 _OTHER_CARD_TOLERANCE = 0.04
@@ -38,7 +38,7 @@ def find_ceilings(
     other_cards = [pool.submit(_ceiling_on, name, runner, options, measurement) for name in names]
     data_limit = _data_limit(plan.script) if plan.script else None
     batch = _steady_batch(runner, options, data_limit) if options.batch else None
-    size = sizing.result() if sizing else None
+    size = _within_data(runner, options, sizing.result()) if sizing else None
 
     confirmed = None
     real = devices.confirm_runner
@@ -71,6 +71,15 @@ def _data_limit(script: ScriptPlan) -> int | None:
     if not (script.largest_batch and script.batch_knob and script.turns_batch):
         return None
     return script.largest_batch * max(1, script.batch_knob.steps // (script.loader_batch or script.batch_knob.steps))
+
+
+def _within_data(runner: Runner, options: Options, found: SizeCeiling) -> SizeCeiling:
+    """Where a length only truncates, any value fits. The longest sample is then what there is to say."""
+    if found.limit != SEARCH or not found.size or found.size[0] < MAX_SIDES[len(found.size)]:
+        return found
+    shapes = runner.run(dataclasses.replace(options, size=found.size)).input_shapes
+    longest = max((side for shape in shapes for side in shape[1:]), default=found.size[0])
+    return SizeCeiling((longest,) * len(found.size), DATA, found.multiple) if longest < found.size[0] else found
 
 
 def _steady_batch(runner: Runner, options: Options, most: int | None) -> Ceiling:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from itertools import islice
@@ -31,7 +32,7 @@ from oomdoc.trials.runner import Runner
 # Candidates for each knob. Judgements: each costs a trial, the likeliest come first, and many jobs have no size.
 _MOST_BATCHES_TRIED = 10
 _MOST_SIZES_TRIED = 4
-_LEAST_CHANGE = 0.2  # of the input's bytes. Chosen well under the half that halving a true knob takes away
+_LEAST_CHANGE = 0.2  # of an input's size. Chosen well under the half that halving a true knob takes away
 _LEAST_PEAK_CHANGE = 0.01  # a judgement: a setting that moves the peak by less is not worth a search
 
 
@@ -196,8 +197,10 @@ def _effect_in(outcome: Outcome, before: ScriptPlan, direction: int) -> Effect:
 
     if has_followed(outcome.loader_batch, before.loader_batch):
         return Effect.BATCH
-    if has_followed(outcome.input_bytes, before.input_bytes):
-        has_other_count = has_followed(outcome.input_shape[0], before.input_shape[0])
+    pairs = list(zip(outcome.input_shapes, before.input_shapes, strict=False))
+    has_part_followed = any(has_followed(math.prod(now), math.prod(then)) for now, then in pairs)
+    if has_part_followed or has_followed(outcome.input_bytes, before.input_bytes):
+        has_other_count = any(has_followed(now[0], then[0]) for now, then in pairs)
         # With a loader whose batch has stayed, fewer samples in the input mean that there is less data.
         return Effect.BATCH if has_other_count and not before.loader_batch else Effect.INPUT
     return Effect.NOTHING if outcome.fits else Effect.UNKNOWN

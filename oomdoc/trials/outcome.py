@@ -21,7 +21,7 @@ class Outcome:
     context_bytes: int = 0
     failure: Failure | None = None
     input_bytes: int = 0
-    input_shape: tuple[int, ...] = ()  # these two only of a script
+    input_shapes: tuple[tuple[int, ...], ...] = ()  # these two only of a script
     loader_batch: int | None = None
     resting_bytes: int = 0  # allocated between steps, without gradients
     lasting_bytes: int = 0  # allocated at the end of a step: weights, gradients and optimizer state

@@ -132,7 +132,7 @@ class Trial:
             plan=summary.plan,
             coverage=summary.coverage,
             input_bytes=summary.input_bytes,
-            input_shape=summary.input_shape,
+            input_shapes=summary.input_shapes,
             loader_batch=summary.loader_batch,
             notes=(*summary.notes, *meter.notes()),
         )

@@ -111,3 +111,14 @@ def test_a_refused_batch_is_shown_and_is_no_limit(oomdoc, script):
     assert first["title"] in ("4 micro-batches of 24", "8 micro-batches of 12", "mixed precision")
     whole = [oomdoc("run", *CARD, "train.py", "--bs", ceilings["batch"] + more, record=True) for more in (0, 6)]
     assert [done.record["fits"] for done in whole] == [True, False]
+
+
+def test_a_length_that_only_truncates_ends_at_the_longest_sample(oomdoc, script):
+    script("""
+        max_length = 100
+        net = nn.Embedding(10, 64).cuda()
+        for _ in range(4):
+            net(torch.zeros(2, 300, dtype=torch.long)[:, :max_length].cuda()).sum().backward()
+    """)
+    ceilings = oomdoc("fit", *CARD, "--no-fixes", "train.py", record=True).record["ceilings"]
+    assert (ceilings["size"], ceilings["size_limit"]) == ([300], "data")

@@ -76,7 +76,8 @@ def test_what_cannot_be_run_is_refused_with_the_next_step(words, said):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs a shell")
-def test_a_slurm_job_runs_its_first_task_here_and_submits_no_sequel(write, tmp_path):
+@pytest.mark.parametrize("start", [["sbatch"], ["sbatch", "--time", "1:00"], ["bash"], []])
+def test_a_slurm_job_runs_its_first_task_here_and_submits_no_sequel(write, tmp_path, start):
     write("job.slurm", """
         #!/bin/bash
         #SBATCH -N 2
@@ -87,7 +88,7 @@ def test_a_slurm_job_runs_its_first_task_here_and_submits_no_sequel(write, tmp_p
         echo "$(nvidia-smi -L | wc -l), \\"$(scontrol show hostnames $SLURM_NODELIST)\\"]"
         sbatch job.slurm
     """)  # fmt: skip
-    command = read_command(["sbatch", "--time", "1:00", "job.slurm"])
+    command = read_command([*start, "job.slurm"])
     variables = stand_ins.variables_for(command, tmp_path / "programs", find_card("T4"))
     printed = subprocess.check_output(command.words, env=os.environ | variables, timeout=60)
     assert json.loads(printed) == [8, 0, 3, 4, "localhost"]

@@ -19,6 +19,8 @@ from oomdoc.watcher.steps.events import ModelCall, StepListener
 from oomdoc.watcher.steps.tracker import StepTracker
 from oomdoc.watcher.weights import precision_of
 
+_MAX_INPUTS = 16  # whose shapes are kept. A judgement: a detector may be given a list of hundreds
+
 
 class MainModel(StepListener):
     """Finds the largest model that a script trains, and notes its traits and its inputs.
@@ -32,7 +34,7 @@ class MainModel(StepListener):
         self.has_adapters = False
         self.place: Place | None = None
         self.optimizer_place: Place | None = None
-        self.input_shape: tuple[int, ...] = ()  # the largest
+        self.input_shapes: tuple[tuple[int, ...], ...] = ()  # of the tensors in its largest call
         self.input_bytes = 0
         self.samples_per_step = 0
         self._tracker = tracker
@@ -88,7 +90,7 @@ class MainModel(StepListener):
         self._samples += len(tensors[0]) if tensors else 1
         if size_bytes > self.input_bytes:
             self.input_bytes = size_bytes
-            self.input_shape = tuple(max(tensors, key=torch.numel).shape)
+            self.input_shapes = tuple(tuple(tensor.shape) for tensor in tensors[:_MAX_INPUTS])
 
 
 def _tensors_in(inputs: Any) -> list[torch.Tensor]:

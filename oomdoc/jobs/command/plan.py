@@ -1,5 +1,6 @@
 """The plain data of `fit`: what is learnt of a script once, and what one trial of it is asked."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -76,7 +77,7 @@ class ScriptPlan:
     size_knob: Switch | None = None
     scans: Mapping[tuple[str, int], Scan] = field(default_factory=dict)  # by a data set's class and length
     shared_start: SharedStart = SharedStart()
-    input_shape: tuple[int, ...] = ()  # the largest that the trained model was given
+    input_shapes: tuple[tuple[int, ...], ...] = ()  # of the tensors in the trained model's largest call
     input_bytes: int = 0
     samples_per_step: int = 0
     loader_batch: int | None = None  # of the training loader
@@ -86,3 +87,8 @@ class ScriptPlan:
     loading_place: Place | None = None  # of its `from_pretrained`
     has_adapters: bool = False
     ranks: int = 1  # that the trial stood for
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of the main input: a picture or its latents where there is one, and otherwise the largest."""
+        return max(self.input_shapes, key=lambda shape: (len(shape) > 3, math.prod(shape)), default=())

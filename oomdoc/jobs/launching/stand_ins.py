@@ -39,7 +39,8 @@ def variables_for(command: Command, folder: Path, card: Card | None) -> dict[str
             line = shlex.join([*startup.python_command(__name__), name, *about_card])
             (folder / name).write_text(f'#!/bin/sh\nexec {line} "$@"\n')
             (folder / name).chmod(0o755)
-    options = _directives_in(command.words[1]) if len(command.words) > 1 and not command.program else {}
+    may_be_script = len(command.words) > 1 and not command.program and command.words[0] != "sbatch"
+    options = _directives_in(command.words[1]) if may_be_script else {}
     return {**(_job_variables(options) if options else {}), "PATH": os.pathsep.join([str(folder), search_path()])}
 
 

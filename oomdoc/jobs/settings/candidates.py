@@ -13,7 +13,7 @@ from oomdoc.jobs.settings.switches import BATCH_NAMES, LITERAL, SIZE_NAMES, Swit
 
 _MOST_OF_A_KIND = 4  # a judgement: each costs a trial
 _LIKE_A_BATCH = r"(.*_)?(batch|bs|bsz|mbs).*"
-_LIKE_A_SIZE = r".*(size|side|res|len|sz|crop|tokens|pixels).*"
+_LIKE_A_SIZE = r"(?!.*(hidden|embed|vocab|feature|batch)).*(size|side|res|len|sz|crop|tokens|pixels).*"
 
 Test = Callable[[Switch], object]
 
