@@ -170,7 +170,11 @@ class _EndedProcesses:
         return []
 
 
-def _spawn_first_rank_only(fn: Callable[..., Any], args: tuple[Any, ...] = (), *_: Any, **__: Any) -> _EndedProcesses:
+def _spawn_first_rank_only(
+    fn: Callable[..., Any], args: tuple[Any, ...] = (), nprocs: int = 1, *_: Any, **__: Any
+) -> _EndedProcesses:
+    global _largest_group
+    _largest_group = max(_largest_group, nprocs)
     fn(0, *args)
     return _EndedProcesses()
 
