@@ -116,6 +116,7 @@ SPAWN_PROCESS = (
     Point("multiprocessing.context:SpawnProcess", "_Popen"),
     Point("multiprocessing.context:ForkServerProcess", "_Popen"),
 )
+PARSER_EXIT = Point("argparse:ArgumentParser", "exit")
 FETCH_BATCH = Point("torch.utils.data._utils.fetch:_MapDatasetFetcher", "fetch")
 FASTAI_LOADER = Point("fastai.data.load:DataLoader", "__init__")
 TRAINER_SETTINGS = (Point("transformers.training_args:TrainingArguments", "__post_init__"),)

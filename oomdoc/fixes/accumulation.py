@@ -75,10 +75,10 @@ class Accumulation(Fix):
             more = (own, own.value * parts)
             # A framework's setting is known to multiply the batch. A script's own has to show that it does.
             is_frameworks = any(switch.owner for switch in named(script.switches, own.name))
+            totals = tuple((total, total.value) for total in script.batch_knob.followers)  # which stay as they are
+            changes = {"batch": micro_batch, "overridden": (more, *totals)}
             return by_switches(
-                variant,
-                [smaller, more],
-                {"batch": micro_batch, "overridden": (more,), "effective_batch": None if is_frameworks else batch},
+                variant, [smaller, more], changes | {"effective_batch": None if is_frameworks else batch}
             )
         code = dataclasses.replace(placed(variant, script).code, setup=once(instruction(*smaller)).setup)
         return dataclasses.replace(variant, changes={**variant.changes, "batch": micro_batch}, code=code)

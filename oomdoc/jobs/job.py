@@ -89,7 +89,7 @@ class JobRun(Protocol):
 
 
 class LoadedJob(Protocol):
-    """A job in its worker. The worker calls `preload`, and `prepare_for` before a fork. A trial calls `start`."""
+    """A job in its worker. The worker calls `preload`, and `prepare_for` with each new plan. A trial calls `start`."""
 
     @property
     def is_loaded(self) -> bool: ...

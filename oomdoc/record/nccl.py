@@ -23,4 +23,5 @@ def nccl_notes(options: Options) -> list[str]:
     if not nccl_bytes(options):
         return []
     allowance = f"The context includes {format_bytes(NCCL_BYTES)} for NCCL: an allowance, not a measurement."
-    return [f"Figures and batches are those of one card. {allowance}"]
+    what = "Figures" if options.ranks else "Figures and batches"  # a script's own batch may be the total
+    return [f"{what} are those of one card. {allowance}"]

@@ -27,7 +27,7 @@ def outcome(record: Record, need: str, is_too_large_to_index: bool) -> str:
 
 def setting(knob: Knob, value: int | None) -> str:
     """Write a value as the user would set it: `--batch-size 8` for a flag, `batch_size=8` in code."""
-    is_spaced = knob.name.startswith(("-", "argument ")) or (knob.name, knob.kind) == ("batch", "placeholder")
+    is_spaced = knob.name.startswith("-") or (knob.name, knob.kind) == ("batch", "placeholder")
     return f"{knob.name}{' ' if is_spaced else '='}{amount(knob, value)}"
 
 

@@ -37,6 +37,7 @@ _LIMITS = {
     "model": "the model takes no more",
     "index": "a kernel's index limit, not memory",
     "data": "that is all the samples that there are",
+    "cap": "the job uses no more, whatever is set",
     "search": "or more: the search stopped there",
 }
 

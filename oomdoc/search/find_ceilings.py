@@ -16,6 +16,8 @@ from oomdoc.search.verdict import clear_batch
 from oomdoc.trials.runner import Runner
 
 DATA = "data"  # a limit: one batch holds every sample, or no sample is any longer
+CAP = "cap"  # a limit: the script uses no larger batch, whatever its knob says
+_FOLLOWING_SHARE = 0.9  # of the knob. A batch that is only rounded down stays above it
 # Of the batch. Each halving costs a trial: a script's are slow, and other cards are only there to compare.
 _SCRIPT_TOLERANCE = 0.03
 _OTHER_CARD_TOLERANCE = 0.04
@@ -37,7 +39,7 @@ def find_ceilings(
     names = COMMON_CARDS if devices.choice.assumed and has_cheap_trials else ()
     other_cards = [pool.submit(_ceiling_on, name, runner, options, measurement) for name in names]
     data_limit = _data_limit(plan.script) if plan.script else None
-    batch = _steady_batch(runner, options, data_limit) if options.batch else None
+    batch = _as_used(runner, options, _steady_batch(runner, options, data_limit)) if options.batch else None
     size = _within_data(runner, options, sizing.result()) if sizing else None
 
     confirmed = None
@@ -71,6 +73,18 @@ def _data_limit(script: ScriptPlan) -> int | None:
     if not (script.largest_batch and script.batch_knob and script.turns_batch):
         return None
     return script.largest_batch * max(1, script.batch_knob.steps // (script.loader_batch or script.batch_knob.steps))
+
+
+def _as_used(runner: Runner, options: Options, found: Ceiling) -> Ceiling:
+    """Lower a ceiling that memory did not set, if the script has put a cap of its own on the loader's batch."""
+    script = runner.plan and runner.plan.script
+    if not (script and script.batch_knob and script.turns_batch and found.value and found.limit in (DATA, SEARCH)):
+        return found
+    used = runner.run(dataclasses.replace(options, batch=found.value)).loader_batch
+    if not used or not script.loader_batch:
+        return found
+    in_knobs_terms = used * script.batch_knob.steps // script.loader_batch
+    return Ceiling(in_knobs_terms, CAP) if in_knobs_terms < _FOLLOWING_SHARE * found.value else found
 
 
 def _within_data(runner: Runner, options: Options, found: SizeCeiling) -> SizeCeiling:

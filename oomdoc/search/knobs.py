@@ -1,8 +1,6 @@
 """Which of a job's switches are its batch and its size. Each candidate is turned once, to see what it does."""
 
 import dataclasses
-import enum
-import math
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from itertools import islice
@@ -11,7 +9,7 @@ from oomdoc.fixes.registry import every_fix
 from oomdoc.jobs.command.plan import Readings, ScriptOptions, ScriptPlan
 from oomdoc.jobs.launching.typed import typed_words
 from oomdoc.jobs.plan import Plan
-from oomdoc.jobs.settings.candidates import batch_candidates, called, size_candidates
+from oomdoc.jobs.settings.candidates import batch_candidates, called, size_candidates, with_totals
 from oomdoc.jobs.settings.sources import Sources
 from oomdoc.jobs.settings.switches import (
     BATCH_NAMES,
@@ -21,29 +19,16 @@ from oomdoc.jobs.settings.switches import (
     Switch,
     named,
 )
-from oomdoc.record.cards import unlimited
 from oomdoc.record.options import Options
-from oomdoc.record.outcome_kinds import FITS, INDEX, MEMORY
 from oomdoc.record.schema import Knob
+from oomdoc.search.turning import Effect, Turner
 from oomdoc.system.errors import UsageError
-from oomdoc.trials.outcome import Outcome
+from oomdoc.system.units import first_few
 from oomdoc.trials.runner import Runner
 
 # Candidates for each knob. Judgements: each costs a trial, the likeliest come first, and many jobs have no size.
 _MOST_BATCHES_TRIED = 10
 _MOST_SIZES_TRIED = 4
-_LEAST_CHANGE = 0.2  # of an input's size. Chosen well under the half that halving a true knob takes away
-_LEAST_PEAK_CHANGE = 0.01  # a judgement: a setting that moves the peak by less is not worth a search
-
-
-class Effect(enum.Enum):
-    """What turning a switch was seen to change."""
-
-    BATCH = enum.auto()
-    INPUT = enum.auto()  # in another way than by its count of samples
-    MEMORY = enum.auto()  # and not the input
-    NOTHING = enum.auto()
-    UNKNOWN = enum.auto()  # the job refused it both ways, or no trial may be run
 
 
 def check_placeholders(options: Options) -> None:
@@ -81,7 +66,7 @@ def with_knobs(runner: Runner | None, options: ScriptOptions, plan: Plan, pool: 
         switches=tuple(switches),
         batch_knob=batch_knob,
         size_knob=size_knob,
-        turns_batch=batch_knob is not varied or effect in (Effect.BATCH, Effect.UNKNOWN),
+        turns_batch=batch_knob is not varied or effect is Effect.BATCH or bool(varied and named([varied], BATCH_NAMES)),
     )
     side = options.size[0] if options.size else size_knob and size_knob.value
     return dataclasses.replace(
@@ -89,7 +74,7 @@ def with_knobs(runner: Runner | None, options: ScriptOptions, plan: Plan, pool: 
         script=script,
         batch=options.batch or (batch_knob.steps if batch_knob else script.loader_batch or 0),
         size=(side,) * _sides(size_knob, script) if size_knob and side else None,
-        notes=() if batch_knob else (chooser.why_no_batch(),),
+        notes=_notes_on(batch_knob) if batch_knob else (chooser.why_no_batch(),),
     )
 
 
@@ -102,7 +87,8 @@ class _KnobChooser:
         self._options = options
         self._script = plan.script
         self._sources = sources
-        self._idle: list[Switch] = []  # that are named like the batch, and changed nothing
+        self._turner = Turner(runner, options, plan.script)
+        self._idle: list[Switch] = []  # that are named like the batch, and did not turn it
         if runner:  # no trial may start from a point after a candidate has been read
             first_import = min(map(self._script.readings.files.__getitem__, sources.imported_files), default=None)
             placeholders = (self._placeholder(name, 1) for name in ("batch", "size") if _has_placeholder(options, name))
@@ -116,10 +102,16 @@ class _KnobChooser:
             candidates = islice(batch_candidates(self._sources, self._script), _MOST_BATCHES_TRIED)
         for switch in candidates:
             has_name = bool(named([switch], BATCH_NAMES))
-            effect = self._effect_of(switch)
+            effect = self._turner.effect_of(switch)
+            if has_name and effect is Effect.REFUSED and (coupled := with_totals(self._sources, switch)):
+                switch, effect = coupled, self._turner.effect_of(coupled)
             if effect is Effect.BATCH or (has_name and effect in (Effect.INPUT, Effect.UNKNOWN)):
                 return switch
             if has_name and effect is Effect.MEMORY and not self._script.input_bytes:  # whose input cannot be seen
+                return switch
+            # Samples of several shapes can only go one at a time.
+            is_single = (has_name or switch.is_bare) and switch.value == self._script.loader_batch == 1
+            if effect is Effect.REFUSED and (is_single or switch.kind == PLACEHOLDER):
                 return switch
             self._idle += [switch] if has_name else []
         return None
@@ -128,7 +120,7 @@ class _KnobChooser:
         if self._options.size and _has_placeholder(self._options, "size"):
             return self._placeholder("size", self._options.size[0])
         for switch in islice(size_candidates(self._sources, self._script), _MOST_SIZES_TRIED):
-            effect = self._effect_of(switch)
+            effect = self._turner.effect_of(switch)
             if effect is Effect.INPUT or (not self._runner and named([switch], SIZE_NAMES)):
                 return switch
         return None
@@ -140,7 +132,7 @@ class _KnobChooser:
         candidates = []
         for switch in islice(called(self._sources, wanted), _MOST_BATCHES_TRIED):
             candidates.append(switch)
-            effect = self._effect_of(switch)
+            effect = self._turner.effect_of(switch)
             if effect is not Effect.NOTHING:
                 return switch, effect
         if candidates:
@@ -154,7 +146,10 @@ class _KnobChooser:
 
     def why_no_batch(self) -> str:
         if self._idle:
-            return f"Turning {knob_of(self._idle[0], self._options).name} changes nothing, so no batch was searched."
+            name, refusal = knob_of(self._idle[0], self._options).name, self._turner.refusals.get(self._idle[0])
+            if refusal:
+                return f"The job refuses half and twice its {name}, so no batch was searched: {refusal}"
+            return f"Turning {name} changes nothing, so no batch was searched."
         return "Where the batch is set could not be found, so none was searched. Name it with --vary or {batch}."
 
     def _placeholder(self, name: str, value: int) -> Switch:
@@ -164,46 +159,10 @@ class _KnobChooser:
         first_statement = None if is_argument else 0
         return Switch(PLACEHOLDER, f"{{{name}}}", value, restarts_command=is_indirect, first_statement=first_statement)
 
-    def _effect_of(self, switch: Switch) -> Effect:
-        """Halve the switch or, if it is 1 or the job refuses that, double it."""
-        runner, script = self._runner, self._script
-        if not runner:
-            return Effect.UNKNOWN
-        steps = switch.steps
-        if script.largest_batch and switch.value not in script.input_shape[1:] and named([switch], BATCH_NAMES):
-            steps = min(steps, script.largest_batch)  # a batch holds no more than all the data
-        for changed in filter(None, (steps // 2, steps * 2)):
-            trial = dataclasses.replace(self._options, overridden=((switch, switch.value_at(changed)),))
-            outcome = runner.run(trial, None if runner.is_real else unlimited(runner.card))
-            if outcome.kind in (FITS, MEMORY, INDEX):
-                effect = _effect_in(outcome, script, direction=1 if changed > steps else -1)
-                return Effect.MEMORY if effect is Effect.NOTHING and self._moves_peak(outcome) else effect
-        return Effect.UNKNOWN
 
-    def _moves_peak(self, outcome: Outcome) -> bool:
-        """Whether a trial's peak differs from the job's own. It takes a trial, so it is asked only if needed."""
-        runner = self._runner
-        if not runner or (self._script.input_bytes and not self._options.vary):
-            return False
-        unchanged = runner.run(self._options, None if runner.is_real else unlimited(runner.card))
-        return abs(outcome.allocated_bytes - unchanged.allocated_bytes) > _LEAST_PEAK_CHANGE * unchanged.allocated_bytes
-
-
-def _effect_in(outcome: Outcome, before: ScriptPlan, direction: int) -> Effect:
-    """Compare a trial with the first. `direction` is 1 if the switch was raised, and -1 if it was lowered."""
-
-    def has_followed(now: int | None, then: int | None) -> bool:
-        return bool(now and then and direction * (now / then - 1) > _LEAST_CHANGE)
-
-    if has_followed(outcome.loader_batch, before.loader_batch):
-        return Effect.BATCH
-    pairs = list(zip(outcome.input_shapes, before.input_shapes, strict=False))
-    has_part_followed = any(has_followed(math.prod(now), math.prod(then)) for now, then in pairs)
-    if has_part_followed or has_followed(outcome.input_bytes, before.input_bytes):
-        has_other_count = any(has_followed(now[0], then[0]) for now, then in pairs)
-        # With a loader whose batch has stayed, fewer samples in the input mean that there is less data.
-        return Effect.BATCH if has_other_count and not before.loader_batch else Effect.INPUT
-    return Effect.NOTHING if outcome.fits else Effect.UNKNOWN
+def _notes_on(knob: Switch) -> tuple[str, ...]:
+    names = [follower.spelling for follower in knob.followers]
+    return (f"The job needs {first_few(names)} changed in proportion to {knob.spelling}.",) if names else ()
 
 
 def _switches_of_fixes(sources: Sources, knobs: Sequence[Switch]) -> list[Switch]:

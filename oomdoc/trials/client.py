@@ -80,7 +80,8 @@ class WorkerClient:
             if start_status:  # the worker could not start
                 return self._outcome(LOADING, start_status, trial)
         request = next(self._ids)
-        self._guard.start_trial(request, self._setup.job.edited_files(trial.options, trial.plan))
+        edited_files = {} if trial.loads else self._setup.job.edited_files(trial.options, trial.plan)
+        self._guard.start_trial(request, edited_files)
         try:
             if self._setup.forks:
                 status = self._run_in_fork(request, trial)

@@ -47,7 +47,7 @@ class TrialRequest:
     quiet: bool = False  # hide what the model prints
     snapshot: bool = False
     survey: bool = False
-    loads: bool = False  # only load the job, for `card`
+    loads: bool = False  # only load the job, for `card`; or, with a plan, run what its trials share
     device_index: int = 0  # of a real card
     follows_script: bool = False  # a survey runs the script until it picks a card, and describes that one
 

@@ -64,6 +64,8 @@ class Runner:
         self._lock = threading.Lock()
         self._has_grown = False
         self._loading: Outcome | None = None  # of the job, before the first trial
+        self._loading_lock = threading.Lock()
+        self._prepared_plan: Plan | None = None  # whose shared start the worker has run
         self._outcomes: dict[object, Outcome] = {}
         self._running: dict[object, threading.Lock] = {}
 
@@ -135,8 +137,12 @@ class Runner:
         return outcome
 
     def _ask(self, trial: TrialRequest) -> Outcome:
-        if not (trial.survey or self._loading):
-            self._loading = self.client.run(TrialRequest(trial.options, self.card, loads=True))
+        with self._loading_lock:
+            if not (trial.survey or self._loading):
+                self._loading = self.client.run(TrialRequest(trial.options, self.card, loads=True))
+            if trial.plan and trial.plan is not self._prepared_plan and self._loading and self._loading.fits:
+                self._prepared_plan = trial.plan
+                self._loading = self.client.run(TrialRequest(trial.options, self.card, plan=trial.plan, loads=True))
         outcome = self._loading if self._loading and not self._loading.fits else self.client.run(trial)
         debug.log.debug(
             "%s on %s: %s in %.2f s %s", trial.options, trial.card, outcome.kind, outcome.seconds, outcome.message

@@ -203,14 +203,21 @@ class Worker:
         while True:
             if select.select([self._requests], [], [], _POLL_SECONDS if running else None)[0]:
                 request, trial = receive(self._requests)
-                self._start_watchdog(request, trial.options.timeout_seconds)
-                self._job.prepare_for(trial.plan)
-                faulthandler.cancel_dump_traceback_later()
-                running[self._fork(request, trial)] = request
+                if trial.loads:
+                    self._prepare(request, trial)
+                else:
+                    running[self._fork(request, trial)] = request
             for pid in list(running):
                 finished, status = os.waitpid(pid, os.WNOHANG)
                 if finished:
                     send(self._replies, (running.pop(pid), os.waitstatus_to_exitcode(status)))
+
+    def _prepare(self, request: int, trial: TrialRequest) -> None:
+        """Run what the trials of a plan share. It has a request of its own, so that they all inherit its files."""
+        self._start_watchdog(request, trial.options.timeout_seconds)
+        self._job.prepare_for(trial.plan)
+        faulthandler.cancel_dump_traceback_later()
+        self._say_loaded(request)
 
     def _serve_without_forking(self) -> NoReturn:
         from oomdoc.trials import reuse

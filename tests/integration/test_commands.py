@@ -97,6 +97,7 @@ def test_on_real_cards_every_rank_runs_and_the_step_limit_ends_the_whole_command
     """)
     write("go.sh", f"""
         export PYTHONPATH=. WORLD_SIZE=2 LOCAL_WORLD_SIZE=2
+        touch lock; trap "rm lock" EXIT
         for rank in 0 1; do RANK=$rank LOCAL_RANK=$rank {PYTHON} train.py & done
         wait
         echo "as if it had finished" > published.txt
@@ -105,7 +106,15 @@ def test_on_real_cards_every_rank_runs_and_the_step_limit_ends_the_whole_command
     record, (other,) = done.record, done.record["others"]
     assert (done.returncode, record["engine"], record["rank"], other["rank"]) == (0, "cuda", 1, 0)
     assert record["peak"]["allocated_bytes"] - other["peak"]["allocated_bytes"] == pytest.approx(SAMPLE_BYTES, rel=0.1)
-    assert not (tmp_path / "published.txt").exists() and (tmp_path / "rank1.log").read_text() == "still in its buffer"
+    assert not (tmp_path / "published.txt").exists() and not (tmp_path / "lock").exists()
+    assert (tmp_path / "rank1.log").read_text() == "still in its buffer"
+
+
+def test_a_job_in_the_background_is_waited_for_after_a_check_that_cuda_works(oomdoc, script, write):
+    script("train(10)")
+    write("go.sh", f"{PYTHON} -c 'import torch; torch.ones(1).cuda()'\nnohup {PYTHON} train.py > log 2>&1 &")
+    record = oomdoc("run", *CARD, "go.sh", record=True).record
+    assert (record["workload"]["target"], record["run"]["steps"]) == ("train.py", 4)
 
 
 def test_a_signal_that_ends_only_the_shell_still_gives_the_job_s_report(script, write, tmp_path):

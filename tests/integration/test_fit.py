@@ -177,7 +177,7 @@ def test_a_knob_that_does_nothing_is_said_to_and_fixes_are_still_tried(oomdoc, s
         net = nn.Linear(4096, 4096).cuda()
         optimizer = torch.optim.Adam(net.parameters())
         for _ in range(5):
-            learn(torch.zeros(8, 4096))
+            learn(torch.zeros(len("constant"), 4096))
     """)
     record = oomdoc("fit", *CARD, "train.py", record=True).record
     assert record["ceilings"] is None and "Turning batch_size changes nothing" in record["notes"][0]

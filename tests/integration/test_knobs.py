@@ -122,3 +122,28 @@ def test_a_length_that_only_truncates_ends_at_the_longest_sample(oomdoc, script)
     """)
     ceilings = oomdoc("fit", *CARD, "--no-fixes", "train.py", record=True).record["ceilings"]
     assert (ceilings["size"], ceilings["size_limit"]) == ([300], "data")
+
+
+def test_a_total_that_must_match_moves_with_the_batch(oomdoc, script, write):
+    write("ds.json", '{\n"train_batch_size": 32,\n"train_micro_batch_size_per_gpu": 8\n}')
+    script("""
+        os.makedirs("out")
+        job = json.load(open("ds.json"))
+        open("out/log", "w").close()
+        assert job["train_batch_size"] == 4 * job["train_micro_batch_size_per_gpu"]
+        train(job["train_micro_batch_size_per_gpu"])
+    """)
+    record = oomdoc("fit", *CARD, "--no-fixes", "train.py", record=True).record
+    assert (record["workload"]["batch_knob"]["line"], record["ceilings"]["batch_limit"]) == (3, "memory")
+    assert record["ceilings"]["batch"] > 16 and "train_batch_size changed in proportion" in record["notes"][0]
+
+
+def test_a_number_that_only_equals_the_batch_is_not_taken_nor_one_past_the_job_s_cap(oomdoc, script):
+    script("""
+        net = nn.Linear(8, 8).cuda()
+        for (rows,) in DataLoader(TensorDataset(torch.zeros(999, 8)), min(64, int(sys.argv[1]))):
+            net(rows.cuda()).sum().backward()
+    """)
+    record = oomdoc("fit", *CARD, "--no-fixes", "train.py", 8, record=True).record
+    ceilings = record["ceilings"]
+    assert (record["workload"]["batch_knob"]["name"], ceilings["batch"], ceilings["batch_limit"]) == ("$1", 64, "cap")

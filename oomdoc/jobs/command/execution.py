@@ -73,7 +73,7 @@ def become_main(program: Program) -> dict[str, Any]:
     """Set up `__main__` and the import path as Python or Jupyter would, and return its namespace."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     if program.kind != SCRIPT:
-        sys.path.insert(0, os.getcwd())
+        sys.path.insert(0, "" if program.kind == CODE else os.getcwd())
         return vars(main)
     path = Path(program.target).absolute()
     sys.path.insert(0, str(path.resolve().parent))

@@ -24,7 +24,7 @@ from oomdoc.record.options import Options
 
 
 class LoadedScript:
-    """The `LoadedJob` of a command. The worker calls `preload`, and then `prepare_for` and `start` for each trial.
+    """The `LoadedJob` of a command. The worker calls `preload` and `prepare_for`, and each trial calls `start`.
 
     The job runs in this process. Where the command starts it as another `process`, this one takes that one's place.
     """

@@ -30,7 +30,7 @@ from oomdoc.jobs.launching.starter import Starter
 from oomdoc.jobs.launching.typed import Command
 from oomdoc.jobs.plan import Plan
 from oomdoc.jobs.settings.overrides import Overrides
-from oomdoc.jobs.settings.reading import FilesRead, follow_parsers
+from oomdoc.jobs.settings.reading import FilesRead, follow_parsers, keep_parsers_messages
 from oomdoc.jobs.settings.switches import Switch, number_in
 from oomdoc.record.outcome_kinds import MODEL
 from oomdoc.system import frames
@@ -97,6 +97,7 @@ class ScriptRun:
                 assert isinstance(options, ScriptOptions)
                 self._points.on_optimizer.append(fix.on_optimizer)
                 fix.on_script(self._points, options, plan)
+        keep_parsers_messages()
         forks.fork_until_cuda_starts()
         cuda.when_started(self._on_cuda)
         try:

@@ -61,7 +61,7 @@ def restart() -> None:
     if driver not in preloaded:
         os.environ["LD_PRELOAD"] = f"{driver}:{preloaded}"
     python, *start = startup.python_command(__name__)
-    startup.become([python, *flags, *start, program.kind, program.target, *program.arguments])
+    startup.become([python, *flags, *start, *sys.orig_argv])  # whole, so that `pkill -f` still finds it
 
 
 def _is_source_file(path: str) -> bool:
@@ -75,6 +75,8 @@ def main() -> None:
 
     if ranks.is_left_out():
         return
-    kind, target, *arguments = sys.argv[1:]
+    sys.orig_argv = sys.argv[1:]
+    _, program = split_python_line(sys.orig_argv[1:])
+    assert program
     follower: Follower = pickle.loads(Path(os.environ[_FOLLOWER]).read_bytes())
-    follower.run(Program(kind, target, tuple(arguments)))
+    follower.run(program)

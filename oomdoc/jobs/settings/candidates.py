@@ -3,13 +3,14 @@
 Names and values only set the order. search/knobs.py tries each, and takes the first that does what a knob should.
 """
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 from oomdoc.jobs.command.plan import ScriptPlan
 from oomdoc.jobs.settings.sources import Sources
-from oomdoc.jobs.settings.switches import BATCH_NAMES, LITERAL, SIZE_NAMES, Switch, name_of, named
+from oomdoc.jobs.settings.switches import ARGUMENT, BATCH_NAMES, LITERAL, SIZE_NAMES, Switch, name_of, named
 
 _MOST_OF_A_KIND = 4  # a judgement: each costs a trial
 _LIKE_A_BATCH = r"(.*_)?(batch|bs|bsz|mbs).*"
@@ -32,9 +33,12 @@ def batch_candidates(sources: Sources, script: ScriptPlan) -> Iterator[Switch]:
         return bool(re.fullmatch(_LIKE_A_BATCH, switch.name))
 
     def is_likely(switch: Switch) -> bool:
-        if switch.restarts_command:  # and so may be where a flag of the job's gets its number
+        if (
+            switch.restarts_command or switch.kind == ARGUMENT
+        ):  # and so may be where a flag of the job's gets its number
             return has_value(switch) or has_name(switch)
-        return has_value(switch) and (has_name(switch) or switch.name in loader_words)
+        is_on_loaders_line = switch.name in loader_words or (switch.is_bare and bool(script.loader_batch))
+        return has_value(switch) and (has_name(switch) or is_on_loaders_line)
 
     return _in_turn(sources, likely=(is_likely, has_name), unlikely=(has_value, is_like_batch))
 
@@ -57,6 +61,18 @@ def size_candidates(sources: Sources, script: ScriptPlan) -> Iterator[Switch]:
     # Its name is no evidence in a module: a library of models has an `img_size` in every file.
     near = set(sources.near)
     return _in_turn(sources, (is_likely, lambda switch: has_name(switch) and switch in near), (is_possible,))
+
+
+def with_totals(sources: Sources, switch: Switch) -> Switch | None:
+    """The switch, with the totals beside it as its followers. A job may check that a total is the product."""
+    files = {span.file for span in switch.spans}
+    totals = tuple(
+        other
+        for other in named(sources.near, _LIKE_A_BATCH)
+        if other != switch and other.is_count and other.value % switch.value == 0
+        if other.kind == switch.kind and {span.file for span in other.spans} == files
+    )
+    return dataclasses.replace(switch, followers=totals) if totals else None
 
 
 def called(sources: Sources, wanted: str) -> Iterator[Switch]:

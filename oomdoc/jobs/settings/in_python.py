@@ -76,10 +76,12 @@ def _arguments_of(call: ast.Call) -> Iterator[tuple[str, ast.expr | None, dict[s
     first = call.args[0] if call.args else None
     is_about_name = isinstance(first, ast.Constant) and isinstance(first.value, str) and _NAME.fullmatch(first.value)
     subject = _target_name(first) if is_about_name else ""
+    if subject.startswith("-"):  # an option, whose longest spelling is its name
+        subject = max((name for name in map(_target_name, call.args) if name.startswith("-")), key=len)
     is_variable = bool(subject and _READS_ENVIRONMENT.fullmatch(ast.unparse(call.func)))
     for keyword in call.keywords:
         is_default = subject and keyword.arg == "default"
-        name = subject.lstrip("-") if is_default else keyword.arg or ""
+        name = subject.lstrip("-").replace("-", "_") if is_default else keyword.arg or ""
         yield name, keyword.value, {"is_variables_default": bool(is_default and is_variable)}
     if subject and len(call.args) > 1:
         yield subject, call.args[1], {"is_variables_default": is_variable}

@@ -30,6 +30,9 @@ def overridden_in(options: Options, plan: ScriptPlan | None) -> dict[Switch, Any
             overridden.setdefault(knob, knob.value_at(steps))
         elif steps and not any(switch.spelling == placeholder for switch in overridden):
             overridden[Switch(PLACEHOLDER, placeholder, steps)] = steps
+    for switch, value in list(overridden.items()):
+        for follower in switch.followers:
+            overridden.setdefault(follower, follower.value // switch.value * value)
     return {
         switch: value for switch, value in overridden.items() if switch.kind == PLACEHOLDER or value != switch.value
     }

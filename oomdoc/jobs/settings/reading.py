@@ -64,6 +64,17 @@ def follow_parsers(found: list[Switch]) -> None:
     patches.PARSE_ARGUMENTS.wrap(parse_and_note)
 
 
+def keep_parsers_messages() -> None:
+    """Make argparse exit with its message and not only with 2, so that a refused value can be explained."""
+
+    def exit_with_message(end: Callable[..., None], parser: Any, status: int = 0, message: str | None = None) -> None:
+        if status and message:
+            sys.exit(message.strip().partition("error: ")[2] or message.strip())
+        end(parser, status, message)
+
+    patches.PARSER_EXIT.wrap(exit_with_message)
+
+
 def _flags_of(parser: argparse.ArgumentParser, values: argparse.Namespace) -> list[Switch]:
     takes_the_rest = any(action.nargs in (argparse.PARSER, argparse.REMAINDER) for action in parser._actions)
     flags = []

@@ -32,8 +32,9 @@ from oomdoc.system.files import decode, relative_path
 from oomdoc.system.frames import Place
 
 _MAX_FILE_BYTES = 256 * 1024  # a judgement: a larger file holds data, such as a vocabulary or labels
+_SCRIPT_SUFFIXES = (".py", *SHELL_SUFFIXES)
 _IN_A_CACHE = re.compile(r"/\.cache/|/(models|datasets)--[^/]+/")
-_PATH_IN_SHELL = re.compile(r"[\w./-]+\.(?:sh|env)\b")
+_PATH_IN_SHELL = re.compile(rf"[\w./-]+(?:{'|'.join(map(re.escape, ('.sh', *CONFIG_SUFFIXES)))})\b")
 
 
 class Sources:
@@ -59,7 +60,8 @@ class Sources:
         given, defaults = self._given_and_default_flags()
         configs = [path for path in self._own_files if path not in self._readings.imported]
         in_files = [switch for path in configs for switch in self._in_file(path)]
-        return [*self._before_the_job(), *given, *self._variables(), *in_files, *defaults, *self._in_script()]
+        outer = [*self._typed_numbers(), *self._before_the_job()]
+        return [*outer, *given, *self._variables(), *in_files, *defaults, *self._in_script()]
 
     @functools.cached_property
     def imported(self) -> list[Switch]:
@@ -94,16 +96,21 @@ class Sources:
                     return dataclasses.replace(flag, is_typed=False, places=(_place_of(path, number),))
         return dataclasses.replace(flag, is_typed=False)
 
-    def _before_the_job(self) -> Iterator[Switch]:
-        """The numbers that reach the job only through another process."""
-        if not self._readings.is_indirect:
-            return
-        words = typed_words(self._options)
-        arriving = {(flag.spelling, flag.value) for flag in switches_in(self._readings.arguments)}
+    def _typed_numbers(self) -> Iterator[Switch]:
+        """Those that are no flag of the job's own. A bare one is named as a shell would: `$1` follows the script."""
+        readings, words = self._readings, typed_words(self._options)
+        arriving = {(flag.spelling, flag.value) for flag in switches_in(readings.arguments)}
+        script_index = next((index for index, word in enumerate(words) if word.endswith(_SCRIPT_SUFFIXES)), 0)
         for index, spelling, number in numbers_in(words):
-            if not (self._readings.passes_arguments and (spelling, number) in arriving):  # else it is the job's flag
-                name = spelling or f"argument {index}"
-                yield Switch(ARGUMENT, name, number, word_index=index, restarts_command=True, first_statement=0)
+            name = spelling or f"${index - script_index}"
+            switch = Switch(ARGUMENT, name, number, word_index=index)
+            if not readings.is_indirect:
+                yield from () if spelling else [switch]
+            elif not (readings.passes_arguments and (spelling, number) in arriving):
+                yield dataclasses.replace(switch, restarts_command=True, first_statement=0)
+
+    def _before_the_job(self) -> Iterator[Switch]:
+        """The numbers in the files that reach the job only through another process."""
         for path in self._earlier_files:
             is_config = path.endswith(CONFIG_SUFFIXES)
             entries = (config_entries if is_config else shell_entries)(_text_of(path), path)
@@ -114,14 +121,14 @@ class Sources:
     def _earlier_files(self) -> list[str]:
         """The shell scripts and configs that the processes before the job were given, and those that they name."""
         readings = self._readings
-        paths = [path for path in readings.earlier_files if path not in readings.files and _is_readable(path)]
+        paths = [path for path in readings.earlier_files if _is_readable(path)]
         scripts = [path for path in paths if _is_shell_script(path)]
         for script in scripts:
             for word in _PATH_IN_SHELL.findall(_text_of(script)):
                 beside = os.path.join(os.path.dirname(script), word.lstrip("/"))  # as after "$(dirname $0)"
                 paths += filter(_is_readable, map(os.path.abspath, (word, beside)))
         usable = (path for path in paths if _is_shell_script(path) or path.endswith(CONFIG_SUFFIXES))
-        return list(dict.fromkeys(filter(_is_users, usable)))
+        return list(dict.fromkeys(path for path in usable if _is_users(path) and path not in readings.files))
 
     def _variables(self) -> Iterator[Switch]:
         """The numbers in the environment whose names stand in the job's own files."""
@@ -151,7 +158,7 @@ class Sources:
         """Constants of one name and value count as one, as in two loaders with `batch_size=64`."""
         groups: dict[object, list[Constant]] = defaultdict(list)
         for constant in constants:
-            if not constant.call_lines or self._makes_loader(constant):
+            if not constant.call_lines or self._may_be_batch(constant):
                 groups[constant.name, constant.value, type(constant.value)].append(constant)
         switches = []
         for group in groups.values():
@@ -162,12 +169,15 @@ class Sources:
             elif not first.is_variables_default:
                 name = "batch" if first.call_lines else first.name
                 statement = min(constant.statement for constant in group)
-                switches.append(Switch(LITERAL, name, first.value, _places_of(spans), spans, first_statement=statement))
+                switch = Switch(LITERAL, name, first.value, _places_of(spans), spans, first_statement=statement)
+                switches.append(dataclasses.replace(switch, is_bare=bool(first.call_lines)))
         return switches
 
-    def _makes_loader(self, argument: Constant) -> bool:
-        """Whether a bare argument is a loader's batch in value, and in a call that led to that loader."""
+    def _may_be_batch(self, argument: Constant) -> bool:
+        """Whether a bare argument may be the batch: a loader's in value, and in a call that led to that loader."""
         file = argument.spans[0].file
+        if not self._readings.loader_lines:
+            return file in self._readings.script
         calls = (line for line in self._readings.loader_lines if line.file == file and line.batch == argument.value)
         return any(call.line in argument.call_lines for call in calls)
 

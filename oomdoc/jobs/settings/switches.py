@@ -49,6 +49,8 @@ class Switch:
     spans: tuple[Span, ...] = ()  # that a trial edits
     restarts_command: bool = False  # a process before the job's reads it, so a trial has to run the whole command
     first_statement: int | None = None  # of the script's that may depend on it. None: those that read its arguments
+    is_bare: bool = False  # a constant with no name, which is called the batch only in case it proves to be
+    followers: tuple["Switch", ...] = ()  # that have to stay in proportion to it, as a total does
     # Of a flag:
     aliases: tuple[str, ...] = ()  # every spelling
     choices: tuple[Any, ...] = ()
@@ -60,7 +62,7 @@ class Switch:
 
     @property
     def name(self) -> str:
-        return name_of(self.spelling)
+        return "" if self.is_bare else name_of(self.spelling)
 
     @property
     def is_count(self) -> bool:

@@ -15,9 +15,9 @@ class Progress:
 
 @dataclass(frozen=True)
 class Mailbox:
-    """Each process that starts CUDA writes `PID.progress`, and later `PID.record` and perhaps `PID.snapshot`.
+    """A process makes `PID.torch` as it imports torch, `PID.progress` as it starts CUDA, and `PID.record` at its end.
 
-    If it crashes it may leave `PID.crash` instead. Three files are signals: `stop`, `paused` and `last_call`.
+    It may also leave `PID.snapshot` or `PID.crash`. Three files are signals: `stop`, `paused` and `last_call`.
     """
 
     folder: Path

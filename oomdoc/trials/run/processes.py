@@ -2,6 +2,7 @@
 
 import contextlib
 import subprocess
+import sys
 import time
 
 import psutil
@@ -10,6 +11,10 @@ from oomdoc.jobs.launching import following
 from oomdoc.system import signals
 from oomdoc.system.processes import kill_tree
 from oomdoc.trials.run.mailbox import Mailbox
+
+# Both are judgements, which trade missing a job in the background against waiting for a server that is none.
+_STARTING_SECONDS = 20  # until a job has imported torch
+_BETWEEN_LINES_SECONDS = 0.1
 
 
 class CommandProcesses:
@@ -25,6 +30,7 @@ class CommandProcesses:
         self._mailbox = mailbox
         self._is_script = is_script  # and so it is the job itself, unless it has shown otherwise
         self._unheard_signal: int | None = None  # that only the first process has had
+        self._has_said_so = False
 
     def is_running(self) -> bool:
         if self._first.poll() is None:
@@ -75,6 +81,15 @@ class CommandProcesses:
                     if parent.pid in ours and not self._has_record(parent.pid):
                         parent.suspend()
 
+    def terminate(self) -> None:
+        """Ask them all to end, the paused ones too. A shell then runs its exit trap, and not its next line."""
+        with contextlib.suppress(psutil.Error):
+            first = [psutil.Process(self.pid)] if self._first.poll() is None else []
+            for process in dict.fromkeys([*first, *following.processes_under(self._mailbox.follower)]):
+                with contextlib.suppress(psutil.Error):
+                    process.terminate()
+                    process.resume()
+
     def written_bytes(self) -> int:
         """How much the living ones have written."""
         total_bytes = 0
@@ -95,8 +110,27 @@ class CommandProcesses:
         return self._mailbox.path(pid, "record").exists()
 
     def _left_behind(self) -> list[psutil.Process]:
-        has_yet_to_start = not (self._is_script or self._first.returncode or self._mailbox.watched_pids())
-        return following.processes_under(self._mailbox.follower) if has_yet_to_start else self._watched()
+        """The processes to wait for once the first has ended: the job, and any Python that may yet become it."""
+        watched = self._watched()
+        if self._is_script or self._first.returncode:
+            return watched
+        left = watched or self._starting()
+        if not left:  # a shell in the background may be between two of its lines
+            time.sleep(_BETWEEN_LINES_SECONDS)
+            left = self._starting()
+        if left and not self._has_said_so:
+            self._has_said_so = True
+            print("oomdoc: the command has ended. Waiting for the Python that it left running.", file=sys.stderr)
+        return left
+
+    def _starting(self) -> list[psutil.Process]:
+        """The command's Pythons that have imported torch, or are too young to tell."""
+        found = []
+        for process in following.processes_under(self._mailbox.follower):
+            with contextlib.suppress(psutil.Error):
+                is_young = "python" in process.exe() and time.time() - process.create_time() < _STARTING_SECONDS
+                found += [process] if is_young or self._mailbox.path(process.pid, "torch").exists() else []
+        return found
 
     def _watched(self) -> list[psutil.Process]:
         """The living processes that use the GPU."""

@@ -3,6 +3,7 @@
 torch is not imported until the program imports it, since a script may first set variables that torch reads.
 """
 
+import contextlib
 import dataclasses
 import faulthandler
 import multiprocessing
@@ -116,6 +117,8 @@ class _Script:
         from oomdoc.compat import cuda
         from oomdoc.watcher.stack_sampling import StackSampling
 
+        with contextlib.suppress(OSError):
+            self._job.mailbox.path(self._pid, "torch").touch()
         self._choice.engine.prepare()
         self._choose_card()
         stack_sampling = StackSampling() if self._job.may_sample_stacks else None

@@ -68,6 +68,8 @@ class Supervisor:
         process.pause_parents()
         self._mailbox.paused.touch()
         self._wait(lambda: not process.has_reported_living() or bool(self._stop_requests))
+        process.terminate()
+        self._wait(lambda: bool(self._stop_requests), GRACE_SECONDS)
         process.kill()
 
     def _on_signal(self, number: int, _: Any) -> None:
