@@ -147,3 +147,11 @@ def test_a_number_that_only_equals_the_batch_is_not_taken_nor_one_past_the_job_s
     record = oomdoc("fit", *CARD, "--no-fixes", "train.py", 8, record=True).record
     ceilings = record["ceilings"]
     assert (record["workload"]["batch_knob"]["name"], ceilings["batch"], ceilings["batch_limit"]) == ("$1", 64, "cap")
+
+
+def test_a_script_may_change_folder_before_it_sets_its_batch(oomdoc, write):
+    write("src/train.py", "import os\nos.chdir('src')\n" + SETUP + "train(count=64)")
+    knob = oomdoc("fit", *CARD, "--no-fixes", "--no-search", "src/train.py", record=True).record["workload"][
+        "batch_knob"
+    ]
+    assert (knob["name"], knob["file"], knob["line"]) == ("count", "src/train.py", 17)

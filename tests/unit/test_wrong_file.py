@@ -50,7 +50,7 @@ def files(tmp_path, monkeypatch):
         ("timm:resnet18", "probe", "oomdoc probe"),
         ("train.py", "probe fit run", "oomdoc fit"),
         ("train", "probe fit run explain check", ""),
-        ("go.sh", "fit run", "oomdoc fit go.sh"),
+        ("go.sh", "fit run", "oomdoc fit"),
         ("llama", "", "oomdoc probe hf:llama"),
         ("llama/model.safetensors", "", "oomdoc probe hf:llama"),
         ("missing.py", "probe fit run explain check", ""),

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from oomdoc.engines.engine import Engine
@@ -21,6 +22,7 @@ from oomdoc.jobs.settings.overrides import arguments_with, command_with, edited,
 from oomdoc.jobs.settings.reading import FilesRead
 from oomdoc.record.cards import Card
 from oomdoc.record.options import Options
+from oomdoc.system.sources import read_source
 
 
 class LoadedScript:
@@ -73,7 +75,8 @@ class LoadedScript:
 
     def start(self, context: TrialContext) -> JobRun:
         overridden = overridden_in(context.options, context.plan.script if context.plan else None)
-        command = command_with(context.options, overridden)
+        with self._starter.as_typed():
+            command = command_with(context.options, overridden)
         restarts = any(switch.restarts_command and value != switch.value for switch, value in overridden.items())
         if not self._is_open or restarts:
             self._load(self._starter.enter(command))
@@ -119,7 +122,7 @@ class LoadedScript:
 
     def _edited_sources(self, edits: dict[str, Any]) -> dict[str, str]:
         """The program's code for this trial. The guard shows a file edited, but not a notebook's cells."""
-        assert self._program
-        if all(map(os.path.isfile, self._sources)):
-            return sources_of(self._program)
-        return {name: edited(source, edits.get(name, {})) for name, source in self._sources.items()}
+        return {
+            name: read_source(Path(name)) if os.path.isfile(name) else edited(source, edits.get(name, {}))
+            for name, source in self._sources.items()
+        }

@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from oomdoc.compat import patches
@@ -40,6 +40,18 @@ class Starter:
         self._folder = os.getcwd()
         self._search: JobSearch | None = None
 
+    @contextlib.contextmanager
+    def as_typed(self) -> Iterator[None]:
+        """Go back meanwhile to the folder and the PATH that the command was typed with, which the job may have left."""
+        folder, path = os.getcwd(), os.environ.get("PATH", "")
+        os.chdir(self._folder)
+        os.environ["PATH"] = self._environment.get("PATH", "")
+        try:
+            yield
+        finally:
+            os.chdir(folder)
+            os.environ["PATH"] = path
+
     def enter(self, command: Command) -> Program | None:
         """Make this process ready to be the job's, and return its program. None if the job has yet to be found."""
         if self.process:
@@ -69,7 +81,8 @@ class Starter:
             return
         search = self._search = JobSearch(self._engine, self._card)
         os.environ.update(search.variables())
-        search.count_start(program)
+        with self.as_typed():
+            search.count_start(program)
         for point in patches.REPLACE_PROCESS:
             point.set(_run_and_exit)
 
