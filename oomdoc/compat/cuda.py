@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from oomdoc.compat.tracing import untraced
+
 _record_history = torch.cuda.memory._record_memory_history  # before anything patches it
 
 
@@ -85,4 +87,4 @@ def observe_failures(observer: Callable[[int, int], None]) -> None:
     It runs in the thread that made the request.
     """
     attach = torch._C._cuda_attach_out_of_memory_observer  # type: ignore[attr-defined]
-    attach(lambda device, size_bytes, *_: observer(device, size_bytes))
+    attach(untraced(lambda device, size_bytes, *_: observer(device, size_bytes)))  # compiling it would allocate

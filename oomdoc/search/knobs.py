@@ -44,12 +44,11 @@ def with_knobs(runner: Runner | None, options: ScriptOptions, plan: Plan, pool: 
     assert plan.script
     sources = Sources(plan.script.readings, plan.script.switches, options)
     chooser = _KnobChooser(runner, options, plan, sources)
-    varied, effect = chooser.varied() if options.vary else (None, None)
-    varies_size = bool(varied and varied.is_count and (named([varied], SIZE_NAMES) or effect is Effect.INPUT))
-    varies_size = varies_size and not (varied and named([varied], BATCH_NAMES))
-    sizing = pool.submit(chooser.size_knob) if (options.search or options.size) and not varies_size else None
-    batch_knob = varied if varied and not varies_size else chooser.batch_knob()
-    size_knob = sizing.result() if sizing else varied if varies_size else None
+    varied, role = chooser.varied() if options.vary else (None, None)
+    wants_size = (options.search or options.size) and role is not Effect.INPUT
+    sizing = pool.submit(chooser.size_knob) if wants_size else None
+    batch_knob = varied if role in (Effect.BATCH, Effect.MEMORY) else chooser.batch_knob()
+    size_knob = varied if role is Effect.INPUT else sizing.result() if sizing else None
     if size_knob == batch_knob:
         size_knob = None
     for flag, value, knob in (("--batch", options.batch, batch_knob), ("--size", options.size, size_knob)):
@@ -66,7 +65,7 @@ def with_knobs(runner: Runner | None, options: ScriptOptions, plan: Plan, pool: 
         switches=tuple(switches),
         batch_knob=batch_knob,
         size_knob=size_knob,
-        turns_batch=batch_knob is not varied or effect is Effect.BATCH or bool(varied and named([varied], BATCH_NAMES)),
+        turns_batch=role is not Effect.MEMORY,
     )
     side = options.size[0] if options.size else size_knob and size_knob.value
     return dataclasses.replace(
@@ -126,7 +125,7 @@ class _KnobChooser:
         return None
 
     def varied(self) -> tuple[Switch, Effect]:
-        """The setting that --vary names, with what it does. Raises `UsageError` if there is none that does anything."""
+        """The setting that --vary names, and its role. Raises `UsageError` if there is none that does anything."""
         wanted = self._options.vary
         assert wanted
         candidates = []
@@ -134,7 +133,7 @@ class _KnobChooser:
             candidates.append(switch)
             effect = self._turner.effect_of(switch)
             if effect is not Effect.NOTHING:
-                return switch, effect
+                return switch, _role_of(switch, effect)
         if candidates:
             raise UsageError(
                 f"--vary {wanted}: turning it changes neither the job's input nor its memory. Name another."
@@ -158,6 +157,14 @@ class _KnobChooser:
         is_argument = is_argument and "=" not in self._options.target  # or it may be in a variable
         first_statement = None if is_argument else 0
         return Switch(PLACEHOLDER, f"{{{name}}}", value, restarts_command=is_indirect, first_statement=first_statement)
+
+
+def _role_of(switch: Switch, effect: Effect) -> Effect:
+    """BATCH for a batch, INPUT for a size, and MEMORY for any other setting, which is searched in the batch's place."""
+    if effect is Effect.BATCH or named([switch], BATCH_NAMES):
+        return Effect.BATCH
+    is_size = effect is Effect.INPUT or named([switch], SIZE_NAMES)
+    return Effect.INPUT if is_size and switch.is_count else Effect.MEMORY
 
 
 def _notes_on(knob: Switch) -> tuple[str, ...]:

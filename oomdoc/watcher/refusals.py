@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from oomdoc.compat import cuda, patches
 from oomdoc.compat.autograd import running_node
+from oomdoc.compat.tracing import untraced
 from oomdoc.system import frames
 from oomdoc.system.frames import Frame
 from oomdoc.system.units import Shape
@@ -35,7 +36,8 @@ class RefusalLog:
         self._on_error: Callable[[Refusal, list[types.FrameType]], None] | None = on_error
         self._thread = threading.get_ident()
         cuda.observe_failures(self._observe)
-        self._patch = patches.OUT_OF_MEMORY_INIT.wrap(self._make_error)
+        initialise = patches.OUT_OF_MEMORY_INIT.get()
+        self._patch = patches.OUT_OF_MEMORY_INIT.set(untraced(lambda *args: self._make_error(initialise, *args)))
 
     def stop(self) -> None:
         self._on_error = None

@@ -193,6 +193,33 @@ def test_only_the_jobs_code_is_compiled(oomdoc, write):
     assert graphs["cuda"] == graphs["cpu"]
 
 
+def test_running_out_at_a_graph_break_compiles_nothing_of_ours(oomdoc, write):
+    script = write(
+        "compiled.py",
+        """
+        import json, torch
+        from torch._dynamo.utils import counters
+
+        @torch.compile(backend="eager")
+        def draw(count):
+            return torch.randn(count, device="cuda", generator=generator)
+
+        def frames(count):
+            torch.compiler.reset()
+            counters.clear()
+            try:
+                draw(count)
+            finally:
+                return counters["frames"]["total"]
+
+        generator = torch.Generator("cuda")
+        print(json.dumps({"fits": frames(8), "runs out": frames(2**36)}))
+        """,
+    )
+    frames = printed(oomdoc("run", "--gpu", "T4", script))
+    assert frames["runs out"] <= frames["fits"]
+
+
 FLASH = """
     import contextlib, importlib.util, json, torch
     import torch.nn.functional as F

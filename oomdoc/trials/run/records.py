@@ -74,8 +74,8 @@ def _sudden_end(mailbox: Mailbox, pid: int, status: int) -> list[str]:
     crash = crash_path.read_text(errors="replace") if crash_path.exists() else ""
     if not progress or not (crash or status or progress.peak_bytes):
         return []
-    seen = f"It had taken at least {counted(progress.steps, 'step')}, and its tensors had peaked at"
-    seen = f" {seen} {format_bytes(progress.peak_bytes)}." if progress.peak_bytes else ""
+    steps = f"It had taken at least {counted(progress.steps, 'step')}, and its" if progress.steps else "Its"
+    seen = f" {steps} tensors had peaked at {format_bytes(progress.peak_bytes)} or more." if progress.peak_bytes else ""
     if crash:
         return [f"{progress.name} crashed{place_in(crash)}. {SIMULATORS_FAULT}{seen}"]
     return [f"{_why_nothing(status) if status else f'{progress.name} ended before it could be reported.'}{seen}"]

@@ -16,6 +16,7 @@ from oomdoc.compat import modules
 from oomdoc.compat.variables import locals_of
 from oomdoc.system import frames
 from oomdoc.system.frames import Place
+from oomdoc.system.heap import instances_of
 
 # These are judgements that bound the time that a look takes.
 MAX_OBJECTS = 1_000_000
@@ -111,7 +112,7 @@ def reach(
     for roots in (lasting, library_objects, library_tensors, stale):
         roots.sort(key=lambda root: root[1].label.startswith("_"))  # a notebook's `_` comes last
         _walk(deque(roots), found)
-    on_heap = [value for value in gc.get_objects() if issubclass(type(value), (torch.Tensor, cycle))]
+    on_heap = instances_of(torch.Tensor, cycle)
     # A `for` loop's iterator has no name, and this one keeps all that it has given.
     _walk(deque((value, Link(None, "itertools.cycle")) for value in on_heap if type(value) is cycle), found)
     tensors = (value for value in on_heap if isinstance(value, torch.Tensor) and id(value) not in found.seen)

@@ -1,6 +1,5 @@
 """A script's models: which there are, how large, and which one is trained."""
 
-import gc
 import weakref
 from collections.abc import Collection, Iterable
 
@@ -10,6 +9,7 @@ from torch import nn
 from oomdoc.compat.distributed import flat_parameter_elements
 from oomdoc.compat.modules import is_initialised, uncompiled
 from oomdoc.record.schema import OtherModel
+from oomdoc.system.heap import instances_of
 from oomdoc.watcher.weights import count_parameters, optimized_weights
 
 _MAX_SEARCHES = 8  # each walks the whole heap
@@ -79,7 +79,7 @@ class ModelList:
 
 def live_modules() -> list[nn.Module]:
     """Find every module in the process. This is costly, since it walks the whole heap."""
-    return [value for value in gc.get_objects() if issubclass(type(value), nn.Module) and is_initialised(value)]
+    return [value for value in instances_of(nn.Module) if is_initialised(value)]
 
 
 def outermost(modules: Collection[nn.Module]) -> list[nn.Module]:

@@ -6,7 +6,6 @@ ends when the model is called again with no backward in between.
 
 import contextlib
 import functools
-import gc
 import sys
 import types
 import weakref
@@ -27,6 +26,7 @@ from oomdoc.compat.tracing import is_tracing
 from oomdoc.engines.meter import Meter
 from oomdoc.system import frames
 from oomdoc.system.frames import Place
+from oomdoc.system.heap import instances_of
 from oomdoc.watcher.observations import MAX_SITES, Loop, Observations
 from oomdoc.watcher.steps.events import BACKWARD, FORWARD, INFERENCE, INPUT, OPTIMIZER, SETUP, ModelCall, StepListener
 from oomdoc.watcher.steps.passes import ForwardPasses
@@ -109,7 +109,7 @@ class StepTracker:
     def find_optimizers(self) -> bool:
         """Search the heap for those that have not stepped yet. Returns whether any was new."""
         known_count = len(self.optimizers)
-        self.optimizers.update(found for found in gc.get_objects() if issubclass(type(found), Optimizer))
+        self.optimizers.update(instances_of(Optimizer))
         return len(self.optimizers) > known_count
 
     # The allocator's peaks
