@@ -35,9 +35,7 @@ class Choice:
     cap_bytes: int | None = None
     assumed: bool = False  # the user named no card and no size, so this is the default one
     notes: tuple[str, ...] = ()
-    variables: tuple[
-        tuple[str, str], ...
-    ] = ()  # of simulated cards and ranks: set them before `insert`, and the script
+    variables: tuple[tuple[str, str], ...] = ()  # of simulated cards and ranks: set them before `insert`
 
     def device(self, card: Card, other_processes: tuple[Process, ...] = ()) -> Device:
         return Device(

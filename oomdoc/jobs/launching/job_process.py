@@ -23,6 +23,7 @@ from oomdoc.jobs.launching.program import SCRIPT, Program
 from oomdoc.jobs.launching.typed import Command
 from oomdoc.record.cards import Card
 from oomdoc.system.errors import MeasureError
+from oomdoc.system.files import write_atomically
 
 _POLL_SECONDS = 0.02
 _WAITING_SECONDS = 0.5
@@ -162,9 +163,7 @@ class JobSearch:
 
     def _report(self, name: str, this: JobProcess) -> None:
         if not (self.folder / name).exists():
-            draft = self.folder / f"{name}.{os.getpid()}"
-            draft.write_bytes(pickle.dumps(this))
-            draft.replace(self.folder / name)
+            write_atomically(self.folder / name, pickle.dumps(this))
 
     def _read(self, name: str) -> JobProcess | None:
         path = self.folder / name

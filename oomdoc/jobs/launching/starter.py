@@ -29,7 +29,7 @@ class Starter:
     """Knows whether the job is the command's own process or one that it starts.
 
     `LoadedScript` makes one, and calls `enter` in the worker. Each trial calls `reenter`, or `enter` again if it
-    changes what comes before the job. The other methods are for the first trial's `ScriptRun`.
+    changes what comes before the job. `ScriptRun` uses the others to find the job and describe the command.
     """
 
     def __init__(self, engine: Engine, card: Card | None, process: JobProcess | None) -> None:

@@ -33,9 +33,7 @@ def batch_candidates(sources: Sources, script: ScriptPlan) -> Iterator[Switch]:
         return bool(re.fullmatch(_LIKE_A_BATCH, switch.name))
 
     def is_likely(switch: Switch) -> bool:
-        if (
-            switch.restarts_command or switch.kind == ARGUMENT
-        ):  # and so may be where a flag of the job's gets its number
+        if switch.restarts_command or switch.kind == ARGUMENT:  # where a flag of the job's may get its number
             return has_value(switch) or has_name(switch)
         is_on_loaders_line = switch.name in loader_words or (switch.is_bare and bool(script.loader_batch))
         return has_value(switch) and (has_name(switch) or is_on_loaders_line)

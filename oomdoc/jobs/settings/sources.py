@@ -89,12 +89,17 @@ class Sources:
         """A flag that cannot be typed after the command goes on the line of the shell script that starts the job."""
         if self._readings.passes_arguments:
             return flag
+        return dataclasses.replace(flag, is_typed=False, places=self._starting_line)
+
+    @functools.cached_property
+    def _starting_line(self) -> tuple[Place, ...]:
+        """The line of a shell script that names the job's program, if there is one."""
         name = os.path.basename(self._readings.program_name)
         for path in reversed(self._earlier_files):
             for number, line in enumerate(_text_of(path).split("\n"), 1):
                 if name in line.partition("#")[0]:
-                    return dataclasses.replace(flag, is_typed=False, places=(_place_of(path, number),))
-        return dataclasses.replace(flag, is_typed=False)
+                    return (_place_of(path, number),)
+        return ()
 
     def _typed_numbers(self) -> Iterator[Switch]:
         """Those that are no flag of the job's own. A bare one is named as a shell would: `$1` follows the script."""

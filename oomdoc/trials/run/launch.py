@@ -83,11 +83,13 @@ def run_command(request: Request, choice: Choice, should_stop: Callable[[], bool
 
         supervisor = Supervisor(mailbox, should_stop)
         status = supervisor.run(start)
+        if mailbox.stop.exists():  # oomdoc ended the command at the step limit, which is no failure
+            status = 0
         blank = blank_record(choice.engine.name, command.program.name if command.program else command.name)
-        record, pid = collect(mailbox, blank, 0 if mailbox.stop.exists() else status, supervisor.kill_note)
+        record, pid = collect(mailbox, blank, status, supervisor.kill_note)
         if request.snapshot_path and pid and mailbox.path(pid, "snapshot").exists():
             write_atomically(request.snapshot_path, mailbox.path(pid, "snapshot").read_bytes())
-        return _completed(record, 0 if mailbox.stop.exists() else status, launch)
+        return _completed(record, status, launch)
 
 
 def _first_process(request: Request, choice: Choice, mailbox: Mailbox) -> list[str]:

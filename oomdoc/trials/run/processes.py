@@ -60,16 +60,17 @@ class CommandProcesses:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
 
-    def has_every_record(self) -> bool:
+    def have_working_ones_reported(self) -> bool:
         """Whether all have reported that are at work. A launcher may start CUDA too, and put nothing there."""
         progress = (self._mailbox.progress_of(one.pid) for one in self._watched() if not self._has_record(one.pid))
         return not any(so_far and so_far.peak_bytes for so_far in progress)
 
-    def has_answered(self) -> bool:
+    def have_all_reported(self) -> bool:
         """Whether every process that has started CUDA has reported."""
         return all(self._has_record(process.pid) for process in self._watched())
 
-    def has_reported_living(self) -> bool:
+    def is_one_still_exiting(self) -> bool:
+        """Whether a process that has reported is still alive."""
         return any(self._has_record(process.pid) for process in self._watched())
 
     def pause_parents(self) -> None:

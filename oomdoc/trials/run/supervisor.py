@@ -64,10 +64,10 @@ class Supervisor:
         """Let the job's processes exit in their own time, since they may be saving. The rest of the command may not."""
         process = self._process
         assert process
-        self._wait(process.has_every_record, REPORT_SECONDS)  # its other ranks are at the same step
+        self._wait(process.have_working_ones_reported, REPORT_SECONDS)  # its other ranks are at the same step
         process.pause_parents()
         self._mailbox.paused.touch()
-        self._wait(lambda: not process.has_reported_living() or bool(self._stop_requests))
+        self._wait(lambda: not process.is_one_still_exiting() or bool(self._stop_requests))
         process.terminate()
         self._wait(lambda: bool(self._stop_requests), GRACE_SECONDS)
         process.kill()
@@ -116,7 +116,7 @@ class Supervisor:
         signal_count = len(self._stop_requests)
         with contextlib.suppress(OSError):
             self._mailbox.last_call.touch()
-            self._wait(lambda: process.has_answered() or len(self._stop_requests) > signal_count, REPORT_SECONDS)
+            self._wait(lambda: process.have_all_reported() or len(self._stop_requests) > signal_count, REPORT_SECONDS)
         if process.is_running():
             name = signal_name(self._stop_requests[0])
             self.kill_note = f"The script was still running {waited_seconds:.0f} s after {name}, so oomdoc killed it."
