@@ -112,5 +112,8 @@ def _facts(record: Record) -> dict[str, str]:
         facts["The size"] = format_shape(workload.size)
     if record.command == "fit":
         facts["The count of other models' parameters"] = f"{sum(model.parameters for model in workload.models):,}"
-        facts["What was tried"] = f"[{', '.join(record.coverage.tried if record.coverage else ())}]"
+    if record.coverage and record.coverage.reached_end:
+        facts["The count of training steps"] = f"{record.coverage.total_steps:,}"
+    if record.coverage:
+        facts["Validation"] = "seen" if record.coverage.saw_validation else "not seen"
     return facts

@@ -27,6 +27,8 @@ def measure_again(baseline: Baseline, listener: Listener) -> Record:
     _require_engine(baseline.record)
     record = _measure(baseline, options, listener, baseline.record.coverage)
     require_same_card(baseline.record, record)
+    _require_training(baseline.record, record)
+    _require_same_end(baseline.record, record)
     return record
 
 
@@ -39,7 +41,10 @@ def repeat_command(baseline: Baseline, listener: Listener) -> Record:
         _require_engine(baseline.record)
     # Naming the engine needlessly would drop the note on why it was chosen.
     is_default = choose(split_cards(asked)[0]).engine.name == engine
-    record = _measure(baseline, asked if is_default else dataclasses.replace(asked, engine=engine), listener)
+    # It takes the whole route, but within the same limits, so that a job that has not changed gives the same file.
+    earlier = Coverage(limits=baseline.record.coverage.limits) if baseline.record.coverage else None
+    record = _measure(baseline, asked if is_default else dataclasses.replace(asked, engine=engine), listener, earlier)
+    _require_training(baseline.record, record)
     assert record.options
     return dataclasses.replace(record, options=dataclasses.replace(record.options, engine=asked.engine))
 
@@ -71,6 +76,24 @@ def require_same_card(before: Record, after: Record) -> None:
         raise MeasureError(
             f"It was measured on a real {then}, and the GPU here is a {now}. "
             f"Check it on that card, move it to this one with --update, or {_SIMULATE}."
+        )
+
+
+def _require_training(before: Record, after: Record) -> None:
+    """Refuse a script that no longer trains, since its peak would only seem to have fallen."""
+    if before.coverage and before.coverage.steps and after.coverage and after.fits and not after.coverage.steps:
+        raise MeasureError(
+            "The job trained when the baseline was recorded, and now it takes no training step. Check that its data "
+            "is there. If it is meant not to train, record a new baseline."
+        )
+
+
+def _require_same_end(before: Record, after: Record) -> None:
+    then, now = before.coverage, after.coverage
+    if then and now and after.fits and then.reached_end and not now.reached_end:
+        raise MeasureError(
+            f"The baseline saw the job to its end, and this run did not see {now.unseen[0]}. "
+            "Mend that, or accept it with --update."
         )
 
 

@@ -107,6 +107,9 @@ WEIGHT_DOWNLOADS = (
 )
 
 # Trying a whole script
+MODULE_CODE = Point("importlib.machinery:SourceFileLoader", "get_code")
+TORCH_SAVE = Point("torch", "save")
+SAFETENSORS_SAVE = Point("safetensors.torch", "save_file")
 LOADER_INIT = Point("torch.utils.data:DataLoader", "__init__")
 LOADER_ITERATOR = Point("torch.utils.data:DataLoader", "_get_iterator")
 LOADER_INDICES = Point("torch.utils.data:DataLoader", "_index_sampler")
@@ -120,6 +123,7 @@ PARSER_EXIT = Point("argparse:ArgumentParser", "exit")
 FETCH_BATCH = Point("torch.utils.data._utils.fetch:_MapDatasetFetcher", "fetch")
 FASTAI_LOADER = Point("fastai.data.load:DataLoader", "__init__")
 TRAINER_SETTINGS = (Point("transformers.training_args:TrainingArguments", "__post_init__"),)
+TRAINER_MICRO_BATCH = Point("transformers.trainer:Trainer", "training_step")
 ACCELERATE_SETTINGS = (Point("accelerate.accelerator:Accelerator", "__init__"),)
 LIGHTNING_SETTINGS = (
     Point("lightning.pytorch.trainer.trainer:Trainer", "__init__"),
@@ -135,6 +139,11 @@ def wrap_iteration(kind: type, wrapper: Callable[[Callable[..., Any], Any], Any]
     """Wrap `__iter__` of a loader's class, which may be the user's own, for good."""
     start = vars(kind)["__iter__"]
     kind.__iter__ = lambda loader: wrapper(start, loader)  # type: ignore[attr-defined]
+
+
+def makes_own_inputs(trainer: Any) -> bool:
+    """Whether a transformers Trainer is of a class that prepares a micro-batch in its own way."""
+    return sum("_prepare_inputs" in vars(base) for base in type(trainer).__mro__) > 1
 
 
 # One rank of several

@@ -24,7 +24,7 @@ _FAILED_RISE_FACTOR = 1.3
 
 def input_spike(case: Case) -> Finding | None:
     if case.trials and case.trials.large_sample:
-        return _of_the_data(case.trials.large_sample, is_short=case.is_short or case.trials.is_overfull)
+        return _of_the_data(case.trials.large_sample, is_short=case.is_short)
     if case.trials and case.trials.chose_samples:  # so any spike is the trial's own doing
         return None
     return _of_the_model(case) or _of_any_tensor(case)

@@ -46,20 +46,15 @@ def _reported_leak(case: Case) -> Leak | None:
     seen = case.seen
     growths = [(growth_of(loop.resting.points, case.ran_out), loop) for loop in seen.loops.values()]
     grown = [(growth, loop) for growth, loop in growths if growth]
-    fills_card = case.ran_out or _is_overfull(case)
     for growth, loop in sorted(grown, key=lambda pair: -pair[0].total_bytes):
-        if not fills_card and _was_harmless(case, growth, loop):
+        if not case.ran_out and _was_harmless(case, growth, loop):
             continue
-        if seen.last_resting_bytes < growth.first.low_bytes + growth.total_bytes / 2 and not _is_overfull(case):
+        if seen.last_resting_bytes < growth.first.low_bytes + growth.total_bytes / 2:
             continue  # it was released after the loop
         found = leak_in(seen, loop, growth, case.ran_out, is_minor=case.ran_out and _is_aside(case, growth))
-        if found and (fills_card or not _is_on_purpose(case, found.holding, loop)):
+        if found and (case.ran_out or not _is_on_purpose(case, found.holding, loop)):
             return found
     return None
-
-
-def _is_overfull(case: Case) -> bool:
-    return bool(case.trials and case.trials.is_overfull)
 
 
 def _was_harmless(case: Case, growth: Growth, loop: Loop) -> bool:
@@ -67,7 +62,7 @@ def _was_harmless(case: Case, growth: Growth, loop: Loop) -> bool:
     if not case.finished:
         return False
     least_bytes = MIN_GROWTH_BYTES if loop.is_training else NOTABLE_SHARE * case.peak.allocated_bytes
-    return growth.total_bytes + loop.projected_bytes < least_bytes
+    return growth.total_bytes + loop.projected_steps * growth.bytes_per_step < least_bytes
 
 
 def _collected_without_steps(case: Case) -> Finding | None:
@@ -103,7 +98,7 @@ def _is_on_purpose(case: Case, holding: Holding, loop: Loop) -> bool:
 
 def _is_aside(case: Case, growth: Growth) -> bool:
     """Whether the growth is beside the point: memory ran out because one step took much more than those before."""
-    if case.trials and case.trials.ran_out_earlier and not case.trials.is_overfull:
+    if case.trials and case.trials.ran_out_earlier:
         return True
     jump_bytes = case.needed_bytes - case.seen.earlier_peak_bytes
     return case.ran_out and growth.total_bytes < min(jump_bytes, NOTABLE_SHARE * case.needed_bytes)
@@ -116,12 +111,11 @@ def _leak_finding(case: Case, growth: Growth, loop: Loop, holding: Holding) -> F
     else:
         rate = f"{format_bytes(growth.bytes_per_rise)} every {growth.steps_per_rise:.0f} {kind}s"
     room_bytes = case.usable_bytes - case.seen.earlier_peak_bytes
-    was_filled = case.ran_out and not loop.projected_bytes  # a loop that a trial cut short ended before it failed
-    full_step = loop.steps + (1 if was_filled else math.ceil(max(0, room_bytes) / growth.bytes_per_step))
+    full_step = loop.all_steps + (1 if case.ran_out else math.ceil(max(0, room_bytes) / growth.bytes_per_step))
     is_aside = _is_aside(case, growth)
     if is_aside:
         outlook = "So far that is too little to be why memory ran out."
-    elif was_filled:
+    elif case.ran_out:
         outlook = f"The card was full at {kind} {full_step:,}."
     else:
         outlook = f"If that goes on, the card is full at about {kind} {full_step:,}."
@@ -139,7 +133,7 @@ def _leak_finding(case: Case, growth: Growth, loop: Loop, holding: Holding) -> F
         *place,
         holder=name,
         evidence=f"{_storing(holding)}Between steps, memory rose from {format_bytes(growth.first.low_bytes)} to "
-        f"{format_bytes(growth.last.low_bytes)} and did not come back.",
+        f"{format_bytes(growth.last.low_bytes + case.seen.stand_in_bytes)} and did not come back.",
         cure=_leak_cure(case, holding),
         bytes=round(growth.bytes_per_step),
         step=None if is_aside else full_step,

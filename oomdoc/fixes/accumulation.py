@@ -61,7 +61,7 @@ class Accumulation(Fix):
         script = context.plan.script
         batch = context.options.batch
         parts = variant.changes[self.option]
-        if not (script and script.batch_knob and script.turns_batch and batch and context.plan.stop_point.trains):
+        if not (script and script.batch_knob and script.turns_batch and batch and script.trains):
             return None
         micro_batch = micro_batch_of(batch, parts)
         smaller = (script.batch_knob, micro_batch)

@@ -19,7 +19,7 @@ class ValidationBatch(Fix):
 
     def variants(self, context: FixContext) -> Sequence[Edit]:
         script = context.plan.script
-        if not script or not context.plan.stop_point.reaches_validation:
+        if not script or not script.validates:
             return ()
         counts = [switch for switch in named(script.switches, self.switch_names) if switch.is_count]
         if not counts:

@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 from torch.optim import Optimizer
 
+from oomdoc.jobs.plan import STEADY_STEPS
 from oomdoc.watcher.observations import Loop
 from oomdoc.watcher.steps.events import OPTIMIZER, StepListener
-from oomdoc.watcher.steps.leaks import Leak
-from oomdoc.watcher.steps.tracker import StepTracker
+from oomdoc.watcher.steps.growth import STEPS_TO_PROVE_GROWTH
+from oomdoc.watcher.steps.tracker import STEPS_TO_SETTLE, StepTracker
 from oomdoc.watcher.weights import own_part, weights_in
 
 _STEPS_BEFORE_GROWTH = 2  # the optimizer's state is complete after these, and a leak is still small
+_STEADY_SHARE = 0.001  # of the peak. A step that adds less has only met the allocator's rounding
 
 
 class OptimizerUse(NamedTuple):
@@ -25,57 +27,50 @@ class TrialFigures(StepListener):
     """Collects a trial's peaks, and what its optimizers are.
 
     A trial makes one and adds it to the tracker's listeners. Its fields are current after `tracker.read_peaks`. It
-    restarts the allocator's peaks at each step and round the optimizer, to tell those parts apart. The stop rule and a
-    script's passes call `project` when they cut a leaking loop short.
+    restarts the allocator's peaks at each step and round the optimizer, to tell those parts apart.
     """
 
     def __init__(self, tracker: StepTracker) -> None:
         self._tracker = tracker
         self.allocated_bytes = 0
         self.reserved_bytes = 0
-        self.projected_bytes = 0  # the allocated peak, with what a leak would add in the steps that were left out
-        self.training_bytes = 0  # likewise, but without the optimizer's own step
+        self.training_bytes = 0  # the allocated peak, without the optimizer's own step
         self.peak_rise_bytes = 0  # by how much the last step raised the allocated peak
         self.is_churning = False  # the last step made a full card lay out its cache anew
         self.optimizers: dict[int, OptimizerUse] = {}
         self._first_resting_bytes: list[int] = []
         self._is_in_optimizer = False
-        self._step_bytes = 0  # the peak of the step under way
-        self._last_step_bytes = 0
         self._earlier_peak_bytes = 0
         self._churn = 0
-        self._leaked_bytes = 0
-        self._released_below_bytes = 0  # with less allocated, the job has let go of its leak
 
     @property
     def lasting_bytes(self) -> int:
         """Allocated at the end of a step: weights, gradients and optimizer state."""
         return min(self._first_resting_bytes, default=self._tracker.meter.allocated_bytes())
 
-    def project(self, leak: Leak, steps_left: float) -> int:
-        """Count a leak for the steps that are left out, until the job lets go of it. Returns what that adds."""
-        self._leaked_bytes = leak.loop.projected_bytes = leak.further_bytes(steps_left)
-        self._released_below_bytes = leak.growth.first.low_bytes + leak.growth.total_bytes // 2
-        self._note(self._last_step_bytes)
-        return self._leaked_bytes
+    @property
+    def has_peak_risen(self) -> bool:
+        return self.peak_rise_bytes > _STEADY_SHARE * self.allocated_bytes
+
+    def is_unsettled(self, steps: int) -> bool:
+        """Whether the step after so many might yet take more than the last."""
+        if self.is_churning and steps < STEPS_TO_SETTLE:
+            return True
+        return STEADY_STEPS <= steps < STEPS_TO_PROVE_GROWTH and self.has_peak_risen
 
     def on_peaks(self, allocated_bytes: int, reserved_bytes: int, clock: int) -> None:
         self.allocated_bytes = max(self.allocated_bytes, allocated_bytes)
         self.reserved_bytes = max(self.reserved_bytes, reserved_bytes)
-        self._step_bytes = max(self._step_bytes, allocated_bytes)
-        self._note(allocated_bytes)
+        if not self._is_in_optimizer:
+            self.training_bytes = max(self.training_bytes, allocated_bytes)
 
     def on_peaks_dropped(self) -> None:
-        self.allocated_bytes = self.reserved_bytes = self.projected_bytes = self.training_bytes = 0
-        self._step_bytes = self._earlier_peak_bytes = 0
+        self.allocated_bytes = self.reserved_bytes = self.training_bytes = self._earlier_peak_bytes = 0
 
     def on_phase(self, phase: str, step: int) -> None:
         if (phase == OPTIMIZER) != self._is_in_optimizer:
             self._tracker.restart_peaks()
             self._is_in_optimizer = phase == OPTIMIZER
-        if self._leaked_bytes and self._tracker.meter.allocated_bytes() < self._released_below_bytes:
-            self._tracker.restart_peaks()
-            self._leaked_bytes = 0
 
     def after_optimizer(self, optimizer: Optimizer) -> None:
         if id(optimizer) not in self.optimizers:
@@ -84,8 +79,6 @@ class TrialFigures(StepListener):
     def on_step(self, loop: Loop) -> None:
         meter = self._tracker.meter
         self._tracker.restart_peaks()
-        self._last_step_bytes = self._step_bytes
-        self._step_bytes = 0
         self.peak_rise_bytes = self.allocated_bytes - self._earlier_peak_bytes
         self._earlier_peak_bytes = self.allocated_bytes
         churn = meter.churn()
@@ -93,11 +86,6 @@ class TrialFigures(StepListener):
         self._churn = churn
         if loop.is_training and len(self._first_resting_bytes) < _STEPS_BEFORE_GROWTH:
             self._first_resting_bytes.append(meter.allocated_bytes())
-
-    def _note(self, peak_bytes: int) -> None:
-        self.projected_bytes = max(self.projected_bytes, peak_bytes + self._leaked_bytes)
-        if not self._is_in_optimizer:
-            self.training_bytes = max(self.training_bytes, peak_bytes + self._leaked_bytes)
 
 
 def use_of(optimizer: Optimizer) -> OptimizerUse:

@@ -7,15 +7,18 @@ A job passes through three stages, each in another process:
 - a `JobRun` is one trial of it, in a fork of that worker.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, NoReturn, Protocol
 
 from oomdoc.engines.engine import Engine
+from oomdoc.jobs.command.plan import Scan, ScanKey
 from oomdoc.jobs.plan import Plan
+from oomdoc.jobs.shortening.route import Route
 from oomdoc.record.cards import Card
 from oomdoc.record.options import Options
 from oomdoc.record.schema import Coverage
+from oomdoc.system.frames import Place
 
 if TYPE_CHECKING:
     import torch
@@ -23,9 +26,9 @@ if TYPE_CHECKING:
     from oomdoc.engines.meter import Meter
     from oomdoc.jobs.command.fix_points import FixPoints
     from oomdoc.jobs.command.plan import ScriptOptions
+    from oomdoc.jobs.figures import TrialFigures
     from oomdoc.jobs.launching.job_process import JobProcess
     from oomdoc.jobs.model.placing import PlacedModel
-    from oomdoc.jobs.stop_rule import StopRule
     from oomdoc.watcher.steps.tracker import StepTracker
     from oomdoc.watcher.watcher import Watcher
 
@@ -44,6 +47,13 @@ class FixEffect(Protocol):
     def on_script(self, script: "FixPoints", options: "ScriptOptions", plan: Plan) -> None: ...
 
 
+class Ending(Protocol):
+    """The trial, as whatever decides that it has shown enough sees it."""
+
+    def end(self) -> NoReturn: ...
+    def ask_to_be_watched(self) -> NoReturn: ...
+
+
 @dataclass(frozen=True)
 class TrialContext:
     """What a trial gives its job to run with."""
@@ -53,7 +63,10 @@ class TrialContext:
     card: Card | None  # a simulated one
     fixes: Sequence[FixEffect]  # those that the options turn on
     tracker: "StepTracker"  # for the job to start, once it has opened the card
-    stop_rule: "StopRule"
+    figures: "TrialFigures"
+    route: Route  # through a script
+    is_watched: bool
+    trial: Ending
     open_card: Callable[[], "Watcher | None"]  # sets `tracker.meter`. Only a watched trial has a watcher
     end: Callable[[BaseException | None], NoReturn]  # for a job that ends, or fails, and does not return from `run`
     hand_over: "Callable[[JobProcess], NoReturn]"  # ends the trial, since the job has turned out to be that process
@@ -70,22 +83,29 @@ class RunSummary:
     loader_batch: int | None = None
     why_invalid: str | None = None  # why a run that ended well says nothing about the job that was planned
     notes: tuple[str, ...] = ()
+    grows: bool = False  # a model keeps more at every step
+    scans: Mapping[ScanKey, Scan] = field(default_factory=dict)  # that its plan lacked
+    last_error: Place | None = None  # that was excused
 
 
 class JobRun(Protocol):
-    """One trial of a job. The trial calls `run`, then `excuse` if there was an error, and then `summary`."""
+    """One trial of a job. The trial calls `run`, then `is_excused` if there was an error, and then `summary`."""
 
     @property
     def name(self) -> str:
         """What the report calls the job."""
 
+    @property
+    def has_shown_enough(self) -> bool:
+        """Whether the trial has an answer, though the job is stuck somewhere."""
+
     def run(self) -> None:
-        """Run the job. Returns only if it comes to its own end; otherwise the stopping rule ends the trial."""
+        """Run the job. Returns only if it comes to its own end; otherwise it ends the trial from within."""
 
-    def excuse(self, error: BaseException) -> str | None:
-        """Describe the error, if it came only from the trial's shortening the job."""
+    def is_excused(self, error: BaseException) -> bool:
+        """Whether the error may have come only from the trial's shortening the job."""
 
-    def summary(self, has_finished: bool, excuse: str | None) -> RunSummary: ...
+    def summary(self, has_finished: bool, error: BaseException | None) -> RunSummary: ...
 
 
 class LoadedJob(Protocol):

@@ -10,6 +10,9 @@ from oomdoc.system.errors import UsageError
 
 Size = tuple[int, ...]
 
+# The optimizer's state is made in the first step and used in the second. The third shows that nothing has changed.
+STEADY_STEPS = 3
+
 BATCH = "B"  # with a number before it, a multiple of the batch
 EDGES, GRAPHS = "8B", "G"  # where the batch counts a graph's nodes
 NODES_PER_GRAPH = 32  # a judgement: a made-up batch of nodes is split into graphs of this size
@@ -85,18 +88,6 @@ class FixedDraw:
 
 
 @dataclass(frozen=True)
-class StopPoint:
-    """How far a trial has to go to see all that the first one saw."""
-
-    trains: bool = True
-    reaches_validation: bool = False
-    least_steps: int = 0
-    runs_to_end: bool = False  # it is so short that a watched trial can afford all of it
-    ends_in_error: bool = False  # after a shortened epoch, which the script could not take
-    is_endless: bool = False  # a model's loop, which repeats one step and has no epochs
-
-
-@dataclass(frozen=True)
 class Plan:
     inputs: tuple[InputSpec, ...] = ()  # empty where a hook builds the batch
     packing: str = "arguments"  # or, where a function takes the whole batch: tuple, dict, bare, graph
@@ -127,7 +118,7 @@ class Plan:
     left_out: tuple[LeftOut, ...] = ()
     guesses: tuple[Guess, ...] = ()
     notes: tuple[str, ...] = ()
-    stop_point: StopPoint = StopPoint()
+    least_steps: int = 0  # that a trial of a model takes
     script: ScriptPlan | None = None  # for `fit`
 
 

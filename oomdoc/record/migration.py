@@ -21,7 +21,17 @@ def migrated(record: Record, written: dict[str, Any]) -> Record:
         record = _with_measuring_flags(record)
     if record.coverage and "reached_end" not in written["coverage"]:
         record = _with_leaking_lines(_with_coverage_facts(record))
+    if record.coverage and "route" not in written["coverage"]:
+        record = _with_route(record)
     return record
+
+
+def _with_route(record: Record) -> Record:
+    """Name the route of trials that stopped in the second epoch, unless the script ended before."""
+    assert record.coverage
+    route = "whole" if record.coverage.reached_end else "into the second epoch"
+    coverage = dataclasses.replace(record.coverage, route=route, total_steps=record.coverage.steps)
+    return dataclasses.replace(record, coverage=coverage)
 
 
 def _with_stated_precision(record: Record) -> Record:

@@ -83,15 +83,45 @@ class Knob:
 
 
 @dataclass(frozen=True)
+class Unseen:
+    """A part of a job that could use the GPU, and was not run."""
+
+    what: str
+    file: str | None = None
+    line: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.what} ({self.file}:{self.line})" if self.file else self.what
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A time in a job. Its counts include what a trial left out."""
+
+    epoch: int = 0  # that has begun
+    steps: int = 0  # of training, that have ended
+    in_validation: bool = False
+    file: str | None = None  # the user's outermost line that training did not run under, if there is one
+    line: int | None = None
+
+
+@dataclass(frozen=True)
 class Coverage:
-    """What the trials of a script ran of it, and what they did not."""
+    """What was run of a script, and what was not."""
 
     tried: tuple[str, ...] = ()
-    missed: tuple[str, ...] = ()
+    missed: tuple[str, ...] = ()  # in words: all that is `unseen`, and what is too unlikely to matter to be so
     in_validation: bool = False  # that is where memory ran out
-    steps: int = 0  # of training
+    steps: int = 0  # of training, that were run
     saw_validation: bool = False
-    reached_end: bool = False  # the trial got to the script's last line, though its epochs may have been cut short
+    reached_end: bool = False  # it got to the script's last line, though steps that only repeat were left out
+    unseen: tuple[Unseen, ...] = ()
+    epochs: int = 0
+    total_steps: int = 0  # of training, with those that were left out
+    peak_at: Moment | None = None
+    failed_at: Moment | None = None
+    route: str = "whole"  # how far it was to go: see `Route`
+    limits: dict[str, int] = field(default_factory=dict)  # how far each task got that the clock ended
 
 
 @dataclass(frozen=True)

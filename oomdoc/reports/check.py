@@ -9,16 +9,15 @@ from rich.text import Text
 from oomdoc.check.blame import Growth
 from oomdoc.check.check import Checked, Result, Unchecked
 from oomdoc.check.compare import Comparison
-from oomdoc.reports import close_call, left_out, wording
+from oomdoc.reports import close_call, fit_wording, left_out, wording
 from oomdoc.reports.paths import short_names
-from oomdoc.reports.sections import Section, columns, hanging, heading, indented, shortened, text
+from oomdoc.reports.sections import MARK_COLOURS, Section, columns, hanging, heading, indented, shortened, text
 from oomdoc.system.units import MIB, counted, format_bytes, format_shape
 
 _ROWS = 5  # of each table, without --verbose
 # The room for a row's name. A layer's shares its row with the layer's type.
 _PLACE_CELLS = 40
 _LAYER_CELLS = 28
-_COLOURS = {"✓": "green", "!": "yellow", "✗": "red"}
 _PHASES = {"setup": "setup", "input": "building the batch", "optimizer": "the optimizer's step"}
 
 
@@ -60,7 +59,9 @@ def mark(result: Result) -> str:
     if isinstance(result, Unchecked) or result.exit_code:
         return "✗"
     after = result.comparison.after
-    return "✓" if after.fits and not (after.close_call or left_out.items(after)) else "!"
+    if not after.fits or after.close_call or left_out.items(after):
+        return "!"
+    return "?" if left_out.unseen(after) else "✓"
 
 
 def verdict(result: Checked) -> str:
@@ -138,6 +139,8 @@ def remarks(result: Checked) -> Iterator[str]:
                 yield finding.message
     if comparison.after.fits and comparison.after.close_call:
         yield close_call.warning(comparison.after)
+    if left_out.unseen(comparison.after):
+        yield from fit_wording.not_seen(comparison.after, is_verbose=True)
     if missing := left_out.items(comparison.after):
         command = left_out.fit_command(comparison.after)
         advice = f" To gate the script itself, make the baseline with `{command}`." if command else ""
@@ -191,7 +194,7 @@ def _told_apart(first_bytes: int, second_bytes: int) -> tuple[str, str]:
 
 
 def _styled_mark(result: Result) -> Text:
-    return Text(mark(result), style=f"bold {_COLOURS[mark(result)]}")
+    return Text(mark(result), style=f"bold {MARK_COLOURS[mark(result)]}")
 
 
 def _table(rows: Sequence[Growth]) -> Section:

@@ -59,7 +59,7 @@ def _laid_out(record: Record, layout: _Layout, verbose: bool) -> Section:
         sections.headline(record),
         _left_out(record, verbose),
         _cards(record, verbose),
-        chain(_ceilings(record, verbose), breakdown.frontier_table(record), _coverage(record)),
+        chain(_ceilings(record, verbose), breakdown.frontier_table(record), _coverage(record, verbose)),
         (part for finding in findings for part in sections.finding(finding, brief=not verbose)),
     ]
     where = _where_it_goes(record, layout, verbose)
@@ -82,9 +82,9 @@ def _where_it_goes(record: Record, layout: _Layout, verbose: bool) -> list[Secti
     ]
 
 
-def _coverage(record: Record) -> Section:
-    for index, sentence in enumerate(fit_wording.coverage(record)):
-        yield indented(text(sentence, "yellow" if index else "dim"))  # the second says what was not tried
+def _coverage(record: Record, verbose: bool) -> Section:
+    for index, sentence in enumerate(fit_wording.coverage(record, verbose)):
+        yield indented(text(sentence, "yellow" if index else "dim"))  # the second says what was not seen
 
 
 def _left_out(record: Record, verbose: bool) -> Section:

@@ -2,13 +2,15 @@
 
 from pathlib import PurePath
 
-from oomdoc.record.schema import Knob, Record
-from oomdoc.reports import close_call
+from oomdoc.record.schema import Coverage, Knob, Moment, Record
+from oomdoc.reports import close_call, left_out
 from oomdoc.system.units import format_bytes
 
 # In characters, so that a ceiling's row fits on one line.
 _LONGEST_KEY = 22
 _LONGEST_PATH = 26
+_MOST_MISSED = 3  # that a short report names
+_FIRST_STEPS = 12  # a failure in these is one at the start, which needs no words
 
 
 def outcome(record: Record, need: str, is_too_large_to_index: bool) -> str:
@@ -18,11 +20,26 @@ def outcome(record: Record, need: str, is_too_large_to_index: bool) -> str:
     name = job.target if record.options and record.options.module else PurePath(job.target).name
     at = f" at {setting(job.batch_knob, job.batch)}" if job.batch_knob else ""
     if record.fits:
-        return f"{name} {close_call.fits(record)}{at}: it takes {format_bytes(record.peak.device_bytes)}."
+        so_far = " as far as it was seen" if left_out.unseen(record) else ""
+        return f"{name} {close_call.fits(record)}{at}{so_far}: it takes {format_bytes(record.peak.device_bytes)}."
     if is_too_large_to_index:
         return f"{name}{at} {need}."
-    where = ", in validation" if record.coverage and record.coverage.in_validation else ""
-    return f"{name} runs out{at}{where}: it {need}."
+    when = _when(record.coverage.failed_at, record.coverage) if record.coverage else ""
+    return f"{name} runs out{at}{when and f', {when}'}: it {need}."
+
+
+def _when(moment: Moment | None, coverage: Coverage) -> str:
+    """Such as "in epoch 31 of 40". Empty for the first steps."""
+    if not moment or not moment.steps:
+        return ""
+    if moment.steps == coverage.total_steps and moment.file and coverage.reached_end:
+        return f"after training, at {moment.file}:{moment.line}"
+    if moment.epoch > 1:
+        time = f"epoch {moment.epoch:,}" + (f" of {coverage.epochs:,}" if coverage.reached_end else "")
+        return f"in validation, in {time}" if moment.in_validation else f"in {time}"
+    if moment.steps <= _FIRST_STEPS:
+        return "in validation" if moment.in_validation else ""
+    return f"in validation, after step {moment.steps:,}" if moment.in_validation else f"in step {moment.steps + 1:,}"
 
 
 def setting(knob: Knob, value: int | None) -> str:
@@ -58,8 +75,18 @@ def ceiling_name(knob: Knob) -> str:
     return f"Largest {name} ({place if len(place) <= _LONGEST_PATH else PurePath(place).name})"
 
 
-def coverage(record: Record) -> list[str]:
+def coverage(record: Record, is_verbose: bool = True) -> list[str]:
     if not record.coverage:
         return []
-    missed = [f"Not tried: {'; '.join(record.coverage.missed)}."] if record.coverage.missed else []
-    return [f"Tried: {', '.join(record.coverage.tried)}.", *missed]
+    found = record.coverage
+    peak = _when(found.peak_at, found)
+    is_said = not record.fits and peak == _when(found.failed_at, found)
+    seen = f"Seen: {', '.join(found.tried)}." + (f" The peak comes {peak}." if peak and not is_said else "")
+    return [seen, *not_seen(record, is_verbose)]
+
+
+def not_seen(record: Record, is_verbose: bool) -> list[str]:
+    missed = list(record.coverage.missed) if record.coverage else []
+    if len(missed) > _MOST_MISSED and not is_verbose:
+        missed[_MOST_MISSED - 1 :] = [f"and {len(missed) - _MOST_MISSED + 1} more, which --verbose shows"]
+    return [f"Not seen: {'; '.join(missed)}."] if missed else []

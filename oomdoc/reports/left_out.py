@@ -1,9 +1,9 @@
-"""What a report says when `probe` ran less than the real job does."""
+"""What a report says when less was run than the real job does."""
 
 import shlex
 
 from oomdoc.jobs.model.loading.targets import split_target
-from oomdoc.record.schema import LeftOut, Record
+from oomdoc.record.schema import LeftOut, Record, Unseen
 
 TITLE = "Left out, so the figures are a lower bound"
 
@@ -12,9 +12,13 @@ def items(record: Record) -> tuple[LeftOut, ...]:
     return record.workload.left_out if record.workload else ()
 
 
+def unseen(record: Record) -> tuple[Unseen, ...]:
+    return record.coverage.unseen if record.coverage else ()
+
+
 def fit_mark(record: Record) -> str:
     """Choose the mark for a trial that fitted: a question mark if the real job does more, and so may not fit."""
-    return "?" if items(record) else "✓"
+    return "?" if items(record) or unseen(record) else "✓"
 
 
 def fit_command(record: Record) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rich.text import Text
 
 from oomdoc.record.schema import CATEGORIES, Record
-from oomdoc.reports import sections, wording
+from oomdoc.reports import fit_wording, sections, wording
 from oomdoc.reports.screen import first_that_fits
 from oomdoc.reports.sections import Section, columns, heading, text
 from oomdoc.system.units import format_bytes
@@ -42,6 +42,8 @@ def report(record: Record, verbose: bool) -> Section:
 
 def _laid_out(record: Record, layout: _Layout, verbose: bool) -> Section:
     yield from sections.headline(record)
+    for sentence in fit_wording.not_seen(record, verbose):
+        yield sections.indented(text(sentence, "yellow"))
     yield Text()
     for index, finding in enumerate(record.findings):
         yield from sections.finding(finding, brief=bool(index) and not verbose)

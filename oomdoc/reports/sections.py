@@ -15,6 +15,7 @@ from oomdoc.system.units import first_few, format_bytes, format_shape
 
 Section = Iterator[RenderableType]
 
+MARK_COLOURS = {"✓": "green", "?": "yellow", "!": "yellow", "✗": "red"}
 # Widths, in a terminal's character cells. They are chosen so that each table fits in 80.
 _BAR_CELLS = 12
 _SPARK_CELLS = 48
@@ -72,12 +73,8 @@ def shortened(name: str, width: int) -> str:
 
 
 def headline(record: Record) -> Section:
-    if wording.is_good_news(record):
-        mark, colour = "✓", "green"
-    elif record.fits or record.close_call:
-        mark, colour = "!", "yellow"
-    else:
-        mark, colour = "✗", "red"
+    mark = wording.mark(record)
+    colour = MARK_COLOURS[mark]
     yield hanging(Text(mark, style=f"bold {colour}"), text(wording.verdict(record), "bold"))
     if subtitle := wording.subtitle(record):
         yield indented(text(subtitle, "dim"))

@@ -73,6 +73,13 @@ def is_good_news(record: Record) -> bool:
     return not has_failed and not left_out.items(record) and all(finding.caution for finding in record.findings)
 
 
+def mark(record: Record) -> str:
+    """The headline's. A question mark stands for good news about a job of which some part was not seen."""
+    if is_good_news(record):
+        return "?" if left_out.unseen(record) else "✓"
+    return "!" if record.fits or record.close_call else "✗"
+
+
 def verdict(record: Record) -> str:
     """The answer, in a sentence or two."""
     return f"{close_call.warning(record)} {_outcome(record)}" if record.close_call else _outcome(record)
@@ -349,7 +356,7 @@ def _run_verdict(record: Record) -> str:
         return f"The script failed after {steps}, but not for lack of GPU memory: the peak was {peak}.{card}"
     if not run.steps:
         return f"No step was seen, so leaks could not be looked for; the peak was {peak}.{card}"
-    lead = "No" if record.close_call else "Healthy: no"
+    lead = "No" if record.close_call or left_out.unseen(record) else "Healthy: no"
     return f"{lead} memory problem in {steps}; the peak was {peak}.{card}"
 
 

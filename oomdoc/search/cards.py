@@ -51,7 +51,7 @@ def _runner_on(runner: Runner, card: Card) -> Runner:
     """A runner for another card. It shares the worker, and the trials that have been run."""
     other = copy.copy(runner)
     other.card = card
-    other.tried = []
+    other.tried = {}
     return other
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from typing import Any
+from typing import Any, NamedTuple
 
 from oomdoc.fixes.code import joined
 from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
@@ -15,7 +15,7 @@ from oomdoc.record.cards import suggested_cards
 from oomdoc.record.nccl import NCCL_BYTES
 from oomdoc.record.options import Options
 from oomdoc.record.outcome_kinds import DISTURBED, FITS, MEMORY, MODEL
-from oomdoc.record.schema import Peak, TriedFix
+from oomdoc.record.schema import TriedFix
 from oomdoc.search.ceilings import largest_batch
 from oomdoc.search.devices import Devices
 from oomdoc.search.need import taken_bytes
@@ -32,15 +32,20 @@ _OWN_SWITCH_FACTOR = 0.6  # of a fix's intrusiveness: setting a script's switch 
 Combination = dict[Fix, Edit]  # some fixes, each in one variant, from the mildest
 
 
-def find_fixes(
-    devices: Devices, options: Options, plan: Plan, need: Peak, pool: Executor
-) -> tuple[tuple[TriedFix, ...], str | None]:
-    """The fixes and, where none is enough, the smallest card that is."""
+class FoundFixes(NamedTuple):
+    fixes: tuple[TriedFix, ...] = ()
+    recommended: Options | None = None  # with the first fix, if that is enough on one card
+    smallest_card: str | None = None  # that is enough, where no fix is
+
+
+def find_fixes(devices: Devices, options: Options, plan: Plan, need: Outcome, pool: Executor) -> FoundFixes:
+    """`need` is the watched run that shows what the job needs."""
     runner = devices.search_runner
     confirm_runner = devices.confirm_runner
     if not runner:
-        return (), None
+        return FoundFixes()
     on_card, whole = runner.on_card_and_whole(options)
+    whole = dataclasses.replace(whole, case=whole.case or need.case)
     fits = on_card.fits and (not confirm_runner or confirm_runner.run(options).fits)
     chooser = FixChooser(runner, FixContext(options, plan, devices.card, whole), fits, pool)
     fixes = chooser.fixes()
@@ -50,10 +55,12 @@ def find_fixes(
             first = dataclasses.replace(fixes[0], confirmed=outcome.fits, fits=outcome.fits, close_call=False)
             fixes = (first, *fixes[1:])
     if fits or chooser.recommended or not devices.simulator:
-        return fixes, None
+        return FoundFixes(fixes, chooser.recommended.applied_to(options) if chooser.recommended else None)
     cards = suggested_cards()
-    large_enough = (card for card in cards if card.usable_bytes >= (need.tensor_bytes or 0))
-    return fixes, next((card.name for card in large_enough if runner.run(options, card).fits), None)
+    assert need.breakdown
+    tensor_bytes = need.breakdown.peak.tensor_bytes or 0
+    large_enough = (card for card in cards if card.usable_bytes >= tensor_bytes)
+    return FoundFixes(fixes, None, next((card.name for card in large_enough if runner.run(options, card).fits), None))
 
 
 def untried_notes(devices: Devices, options: Options, plan: Plan) -> list[str]:

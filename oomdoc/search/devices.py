@@ -16,6 +16,7 @@ from oomdoc.jobs.job import Job
 from oomdoc.jobs.kinds import Script
 from oomdoc.jobs.launching.job_process import JobProcess
 from oomdoc.jobs.plan import Plan
+from oomdoc.jobs.shortening.route import Route
 from oomdoc.record.cards import Card, RealCard, capped, unlimited
 from oomdoc.record.nccl import with_nccl
 from oomdoc.record.options import Options
@@ -153,25 +154,34 @@ class Devices(contextlib.ExitStack):
         for runner in filter(None, (self._real, self.simulator)):
             runner.plan = plan
 
-    def measure(self, options: Options, snapshot: bool = False) -> Measurement:
+    def use_route(self, route: Route) -> None:
+        for runner in filter(None, (self._real, self.simulator)):
+            runner.route = route
+
+    def follower(self, options: Options, route: Route) -> Runner:
+        """The runner that follows a script to its end. A real card leaves that to its twin, if that can run the job."""
+        self._try_twin(options, route)
+        return self.simulator or self.verdict_runner
+
+    def measure(self, options: Options, snapshot: bool = False, route: Route | None = None) -> Measurement:
         """Run the job in detail on its card, and again on a simulated one if that hides what it needs.
 
         It does so if it runs out, or if cuDNN's tuning set its peak.
         """
         runner = self._first_to_ask(options)
-        on_card = runner.run(options, watched=True, snapshot=snapshot)
+        on_card = runner.run(options, watched=True, snapshot=snapshot, route=route)
         if on_card.kind in (TIMEOUT, CRASH) and runner.is_real and self.simulator and not self._options.engine:
             self.notes.append(f"On the real card: {on_card.message} So all these figures come from a virtual GPU.")
             self._real = None
             runner = self.simulator
-            on_card = runner.run(options, watched=True, snapshot=snapshot)
+            on_card = runner.run(options, watched=True, snapshot=snapshot, route=route)
         measured(on_card)
         if runner.is_real:
             self._learn_context(on_card.context_bytes)
         has_tuning = bool(on_card.fits and on_card.real_card and on_card.real_card.peak_has_tuning)
         if self.simulator and (on_card.kind == MEMORY or has_tuning):
             card = None if has_tuning else unlimited(self.card)
-            need = self.simulator.run(options, card, watched=True, snapshot=snapshot)
+            need = self.simulator.run(options, card, watched=True, snapshot=snapshot, route=route)
             if not self._real:
                 measured(need)
             if has_tuning and need.fits:
@@ -199,12 +209,12 @@ class Devices(contextlib.ExitStack):
         )
         return self.simulator
 
-    def _try_twin(self, options: Options) -> bool:
+    def _try_twin(self, options: Options, route: Route | None = None) -> bool:
         """Whether there is a twin and the job fits on it. A twin that cannot run the job is dropped."""
         if not (self._real and self.simulator):
             return False
         try:
-            return measured(self.simulator.run(options)).fits
+            return measured(self.simulator.run(options, route=route)).fits
         except InternalError:
             raise
         except OomdocError as error:

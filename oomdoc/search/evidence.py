@@ -27,7 +27,6 @@ def cases_with_evidence(
     evidence = TrialEvidence(
         is_model=not plan.script,
         is_inference=options.inference,
-        is_overfull=on_card.kind == MEMORY and bool(on_card.case and not on_card.case.ran_out),
         chose_samples=any(scan.rankings for scan in scans),
         large_sample=max(large_samples, key=lambda sample: sample.ratio, default=None),
     )

@@ -14,12 +14,13 @@ from oomdoc.jobs.validation import check_options
 from oomdoc.record.cards import Card
 from oomdoc.record.nccl import nccl_notes
 from oomdoc.record.options import Options, measuring_flags
-from oomdoc.record.schema import Coverage, Peak, Record, Workload
+from oomdoc.record.schema import Ceilings, Coverage, Peak, Record, TriedFix, Workload
 from oomdoc.search.cards import split_cards, with_cards
-from oomdoc.search.choosing_fixes import find_fixes, untried_notes
+from oomdoc.search.choosing_fixes import FoundFixes, find_fixes, untried_notes
 from oomdoc.search.devices import Devices, Measurement, started
 from oomdoc.search.evidence import cases_with_evidence, why_nothing_fits
 from oomdoc.search.find_ceilings import find_ceilings
+from oomdoc.search.following import Following, holds_to_end, lengthen_route
 from oomdoc.search.frontier import with_frontier
 from oomdoc.search.knobs import knob_of, with_knobs
 from oomdoc.search.verdict import is_close_call
@@ -36,7 +37,7 @@ def examine(
 ) -> Record:
     """Plan the job, measure it on its card, and then search for its ceilings and its fixes.
 
-    With what an `earlier` examination covered, the trials go as far as it did, however fast this machine is.
+    With what an `earlier` examination covered, a script is followed as far, however fast this machine is.
     """
     options: Options
     further_cards: tuple[Card, ...] = ()
@@ -48,15 +49,13 @@ def examine(
     try:
         devices, plan = started(options, listener, job)
         with devices:
-            plan, options = _complete_plan(devices, plan, options, earlier, pool)
-            measurement = _measure(devices, options, snapshot_path)
-            assert measurement.need.breakdown
-            peak = measurement.need.breakdown.peak
-            fixing = pool.submit(find_fixes, devices, options, plan, peak, pool) if options.fixes else None
-            ceilings = find_ceilings(devices, options, plan, measurement, pool) if options.search else None
+            plan, options = _complete_plan(devices, plan, options, pool)
+            following = Following(devices, options, plan, earlier) if plan.script else None
+            measurement = _measure(devices, options, snapshot_path, following)
+            plan = following.plan if following else plan
+            ceilings, fixes, smallest_card = _search(devices, options, plan, measurement, pool)
             if ceilings and options.frontier:
                 ceilings = with_frontier(ceilings, devices, options, pool)
-            fixes, smallest_card = fixing.result() if fixing else ((), None)
             if further_cards and devices.simulator:
                 ceilings = with_cards(ceilings, devices.simulator, options, plan, further_cards, pool)
             nothing_fits = options.batch == 1 or bool(ceilings and ceilings.batch == 0)
@@ -68,24 +67,34 @@ def examine(
                 measured_with=measuring_flags(asked),
                 ceilings=ceilings and dataclasses.replace(ceilings, trials=devices.verdict_runner.trials),
                 fixes=fixes,
+                coverage=following.coverage if following else None,
                 smallest_card=smallest_card,
             )
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _complete_plan(
-    devices: Devices, plan: Plan, options: Options, earlier: Coverage | None, pool: Executor
-) -> tuple[Plan, Options]:
+def _search(
+    devices: Devices, options: Options, plan: Plan, measurement: Measurement, pool: Executor
+) -> tuple[Ceilings | None, tuple[TriedFix, ...], str | None]:
+    """The ceilings, the fixes and the smallest card that would do.
+
+    A script's safe batch and first fix are followed to the end. If one runs out there, all is searched again.
+    """
+    while True:
+        fixing = pool.submit(find_fixes, devices, options, plan, measurement.need, pool) if options.fixes else None
+        ceilings = find_ceilings(devices, options, plan, measurement, pool) if options.search else None
+        advised = [dataclasses.replace(options, batch=ceilings.safe_batch)] if ceilings and ceilings.safe_batch else []
+        failing = [one for one in advised if plan.script and not holds_to_end(devices, one)]
+        found = fixing.result() if fixing else FoundFixes()
+        if plan.script and found.recommended and not failing and not holds_to_end(devices, found.recommended):
+            failing.append(found.recommended)
+        if not failing or not lengthen_route(devices, failing[0]):
+            return ceilings, found.fixes, found.smallest_card
+
+
+def _complete_plan(devices: Devices, plan: Plan, options: Options, pool: Executor) -> tuple[Plan, Options]:
     """Find a script's knobs. Returns the plan, and the options with the batch and the size that it has."""
-    if earlier:
-        stop_point = dataclasses.replace(
-            plan.stop_point,
-            least_steps=earlier.steps,
-            reaches_validation=plan.stop_point.reaches_validation and earlier.saw_validation,
-            runs_to_end=earlier.reached_end,
-        )
-        plan = dataclasses.replace(plan, stop_point=stop_point)
     if not isinstance(options, ScriptOptions):
         options = dataclasses.replace(options, batch=plan.batch, size=plan.size)
         check_options(options)
@@ -101,8 +110,11 @@ def _complete_plan(
     return plan, dataclasses.replace(options, batch=batch, size=plan.size, has_adapters=plan.script.has_adapters)
 
 
-def _measure(devices: Devices, options: Options, snapshot_path: Path | None) -> Measurement:
-    measurement = devices.measure(options, snapshot=bool(snapshot_path))
+def _measure(
+    devices: Devices, options: Options, snapshot_path: Path | None, following: Following | None
+) -> Measurement:
+    snapshot = bool(snapshot_path)
+    measurement = following.measure(snapshot) if following else devices.measure(options, snapshot)
     need = measurement.need
     if not need.case:
         raise MeasureError(f"The {devices.job.noun} ran out of memory before it could be measured: {need.message}")
@@ -118,10 +130,6 @@ def _record(devices: Devices, options: Options, plan: Plan, measurement: Measure
     case, whole = cases_with_evidence(devices, options, plan, measurement, nothing_fits)
     findings = findings_about(case, whole)
     watched = record_of(whole or case)
-    coverage = need.coverage
-    if coverage:
-        ran_out_in_validation = not on_card.fits and bool(on_card.coverage and on_card.coverage.in_validation)
-        coverage = dataclasses.replace(coverage, in_validation=ran_out_in_validation)
     notes = [
         *devices.notes,
         *(devices.search_notes() if options.search else ()),
@@ -144,7 +152,6 @@ def _record(devices: Devices, options: Options, plan: Plan, measurement: Measure
         findings=findings,
         failure=on_card.failure,
         run=None,
-        coverage=coverage,
         notes=tuple(dict.fromkeys(notes)),
     )
 

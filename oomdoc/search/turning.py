@@ -6,6 +6,7 @@ import math
 
 from oomdoc.jobs.command.plan import ScriptOptions, ScriptPlan
 from oomdoc.jobs.settings.switches import BATCH_NAMES, Switch, named
+from oomdoc.jobs.shortening.route import Route
 from oomdoc.record.cards import unlimited
 from oomdoc.record.outcome_kinds import FITS, INDEX, MEMORY
 from oomdoc.trials.outcome import Outcome
@@ -73,7 +74,8 @@ class Turner:
         runner = self._runner
         assert runner
         options = dataclasses.replace(self._options, overridden=overridden)
-        return runner.run(options, None if runner.is_real else unlimited(runner.card))
+        route = Route.INTO_SECOND_EPOCH if options.vary else Route.FIRST_STEPS  # it may name a setting of validation
+        return runner.run(options, None if runner.is_real else unlimited(runner.card), route=route)
 
 
 def _change_between(before: ScriptPlan | Outcome, after: Outcome, ratios: tuple[float, float]) -> Effect:

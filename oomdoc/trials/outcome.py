@@ -1,13 +1,16 @@
 """How one trial went. Plain data, which passes from the trial's process to oomdoc's own."""
 
 import dataclasses
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
+from oomdoc.jobs.command.plan import Scan, ScanKey
 from oomdoc.jobs.launching.job_process import JobProcess
 from oomdoc.jobs.plan import Plan
 from oomdoc.record.cards import RealCard
 from oomdoc.record.outcome_kinds import FITS
 from oomdoc.record.schema import Coverage, Failure
+from oomdoc.system.frames import Place
 from oomdoc.watcher.case import Case
 from oomdoc.watcher.evidence import Breakdown
 
@@ -29,10 +32,12 @@ class Outcome:
     optimizer: str | None = None
     optimizer_uses_foreach: bool = False
     was_full: bool = False  # the allocator had to give its cache back to go on
-    grows: bool = False  # a watched trial found that it keeps more at every step
+    grows: bool = False  # a watched trial of a model found that it keeps more at every step
     plan: Plan | None = None  # from a job's first trial
     job_process: JobProcess | None = None  # or this, if the job is elsewhere
     coverage: Coverage | None = None  # of a script
+    scans: Mapping[ScanKey, Scan] = field(default_factory=dict)  # that its plan lacked
+    last_error: Place | None = None  # of a script, that was excused
     real_card: RealCard | None = None
     notes: tuple[str, ...] = ()
     seconds: float = 0.0

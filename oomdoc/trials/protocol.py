@@ -9,6 +9,7 @@ from typing import IO, Any, NoReturn
 from oomdoc.engines.engine import Engine
 from oomdoc.jobs.job import FixEffect, Job
 from oomdoc.jobs.plan import Plan
+from oomdoc.jobs.shortening.route import Route
 from oomdoc.record.cards import Card
 from oomdoc.record.options import Options
 from oomdoc.trials.outcome import Outcome
@@ -48,6 +49,7 @@ class TrialRequest:
     snapshot: bool = False
     survey: bool = False
     loads: bool = False  # only load the job, for `card`; or, with a plan, run what its trials share
+    route: Route = Route.FIRST_STEPS  # through a script
     device_index: int = 0  # of a real card
     follows_script: bool = False  # a survey runs the script until it picks a card, and describes that one
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from oomdoc.jobs.plan import Plan
+from oomdoc.jobs.shortening.route import Route
 from oomdoc.record.cards import Card, unlimited
 from oomdoc.record.nccl import nccl_bytes, with_nccl
 from oomdoc.record.options import Options
@@ -53,10 +54,11 @@ class Runner:
         self.is_real = client.engine.is_real
         self.card: Card
         self.plan: Plan | None = None
+        self.route = Route.FIRST_STEPS  # through a script, unless a trial names its own
         self.trials = 0
         self.others_at_start_bytes = 0
         self.disturbance: str | None = None
-        self.tried: list[tuple[Options, TrialPoint]] = []
+        self.tried: dict[Options, TrialPoint] = {}
         self._listener = listener
         self._cap_bytes = cap_bytes
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -78,17 +80,24 @@ class Runner:
 
     def points_for(self, options: Options) -> tuple[TrialPoint, ...]:
         """The trials on its own card that differ from these options only in batch and size, smallest first."""
-        points = {point for tried, point in self.tried if _without_knobs(tried) == _without_knobs(options)}
+        points = {point for tried, point in self.tried.items() if _without_knobs(tried) == _without_knobs(options)}
         return tuple(sorted(points, key=lambda point: (point.size or (), point.batch)))
 
-    def on_card_and_whole(self, options: Options) -> tuple[Outcome, Outcome]:
+    def on_card_and_whole(self, options: Options, route: Route | None = None) -> tuple[Outcome, Outcome]:
         """The job on this runner's card, and a run of it to the end if there can be one."""
-        on_card = self.run(options)
+        on_card = self.run(options, route=route)
         if on_card.kind != MEMORY or self.is_real:
             return on_card, on_card
-        return on_card, self.run(options, unlimited(self.card))
+        return on_card, self.run(options, unlimited(self.card), route=route)
 
-    def run(self, options: Options, card: Card | None = None, watched: bool = False, snapshot: bool = False) -> Outcome:
+    def run(
+        self,
+        options: Options,
+        card: Card | None = None,
+        watched: bool = False,
+        snapshot: bool = False,
+        route: Route | None = None,
+    ) -> Outcome:
         """Run a trial on `card`, or else on this runner's own.
 
         An outcome is remembered, so no trial runs twice, and a watched one serves for a plain one.
@@ -97,9 +106,10 @@ class Runner:
         cap_bytes = self._cap_bytes
         if self.is_real and nccl_bytes(options):
             cap_bytes = max(1, self.card.total_bytes - self.card.other_processes_bytes - nccl_bytes(options))
-        trial = TrialRequest(options, simulated, cap_bytes, self.plan, watched, quiet=True, snapshot=snapshot)
+        route = route or self.route
+        trial = TrialRequest(options, simulated, cap_bytes, self.plan, watched, True, snapshot, route=route)
         with self._lock:
-            key = (dataclasses.replace(options, timeout_seconds=0), simulated)
+            key = (dataclasses.replace(options, timeout_seconds=0), simulated, route)
             once = self._running.setdefault(key, threading.Lock())
         with once:
             known = self._outcomes.get(key)
@@ -124,7 +134,7 @@ class Runner:
                 device_bytes = outcome.device_bytes if outcome.fits else None
                 error = outcome.message.partition("\n")[0] if outcome.kind == MODEL else None
                 point = TrialPoint(options.batch, options.size, outcome.kind, device_bytes, error)
-                self.tried.append((options, point))
+                self.tried[options] = point  # a later trial has gone at least as far
         return outcome
 
     def _ask_watching_growth(self, trial: TrialRequest) -> Outcome:

@@ -4,6 +4,7 @@ import dataclasses
 import pickle
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -11,30 +12,28 @@ from oomdoc.engines.choose import Choice
 from oomdoc.engines.engine import Engine
 from oomdoc.jobs.figures import TrialFigures, use_of
 from oomdoc.jobs.job import FixEffect, JobRun, LoadedJob, TrialContext
-from oomdoc.jobs.stop_rule import StopRule
-from oomdoc.record.cards import capped
 from oomdoc.record.outcome_kinds import ELSEWHERE, FITS, GROWS, INDEX, MEMORY, MODEL, TIMEOUT
-from oomdoc.record.schema import Failure
 from oomdoc.system import frames
 from oomdoc.system.units import counted, format_bytes
+from oomdoc.trials.caught import CaughtErrors, when_thread_runs_out
 from oomdoc.trials.errors import outcome_of_error
 from oomdoc.trials.outcome import Outcome
 from oomdoc.trials.protocol import Leave, TrialRequest, WorkerSetup
 from oomdoc.watcher.attribution.breakdown import batch_bytes, fixed_bytes
 from oomdoc.watcher.conclusion import conclude
+from oomdoc.watcher.failures import out_of_memory_in
 from oomdoc.watcher.steps.tracker import StepTracker
 from oomdoc.watcher.watcher import Watcher
 
 _MAX_EVENTS = 2_000_000  # a trial is short, so its history can hold every step of even a very large model
 _WARNING_SECONDS = 1  # how long before the worker's watchdog a trial times itself out, so as to say how far it got
-_USABLE_SHARE = 0.95  # of the card, for a projected leak: tensors that arrive one by one leave holes between them
-_SLIGHT_LEAK_PERCENT = 1  # of the peak. A judgement: a projection that adds no more does not overturn a trial that fit
+_STUCK_SHARE = 0.8  # of the timeout. The rest is for making the outcome
 _SLIGHT_KEPT_SHARE = 0.03  # of the peak: the error to which the tests hold the cost of a sample
 _NOTHING_ON_GPU = "The script put nothing on the GPU. Check that it calls .cuda() or .to('cuda')."
 
 
 class Trial:
-    """Runs a job under the step tracker until the stopping rule has seen enough, the job ends, or it fails.
+    """Runs a job under the step tracker until it has shown enough, ends, or fails.
 
     The worker makes one in a fresh fork and calls `run`, which never returns: wherever the job then is, the trial
     makes its outcome there and hands it to `leave`. The job's own clean-up would only take time.
@@ -49,8 +48,8 @@ class Trial:
         self._leave = leave
         self._tracker = StepTracker()
         self._figures = TrialFigures(self._tracker)
-        goal = request.plan.stop_point if request.plan else None
-        self._stop_rule = StopRule(self._tracker, self._figures, goal, request.watched, self)
+        self._caught = CaughtErrors(lambda error: self._end(error, was_caught=True))
+        self._ending = threading.Lock()  # another thread may end the trial too
         self._has_card = False
         self._watcher: Watcher | None = None
         self._run: JobRun
@@ -63,26 +62,29 @@ class Trial:
             card=request.card,
             fixes=self._fixes,
             tracker=tracker,
-            stop_rule=self._stop_rule,
+            figures=self._figures,
+            route=request.route,
+            is_watched=request.watched,
+            trial=self,
             open_card=self._open_card,
             end=lambda error: self._end(error, has_finished=not error),
             hand_over=lambda process: self._leave(Outcome(ELSEWHERE, job_process=process)),
         )
-        tracker.listeners.append(self._figures)
+        tracker.listeners += [self._figures, self._caught]
         self._run = self._job.start(context)
-        tracker.listeners.append(self._stop_rule)  # last, since it may end the trial
         if self._engine.runs_cuda:  # the portable engine's process serves further trials, and has only the watchdog
-            timer = threading.Timer(max(0, request.options.timeout_seconds - _WARNING_SECONDS), self._time_out)
+            timer = threading.Thread(target=self._keep_time)
             timer.daemon = True
             timer.start()
+            when_thread_runs_out(self._end)
         try:
             self._run.run()
         except (Exception, SystemExit) as error:
             self._end(error)
         self._end(None, has_finished=True)
 
-    def end(self, caught_error: Exception | None = None) -> NoReturn:
-        self._end(caught_error, was_caught=bool(caught_error))
+    def end(self) -> NoReturn:
+        self._end(None)
 
     def ask_to_be_watched(self) -> NoReturn:
         self._stop_watching()
@@ -99,6 +101,9 @@ class Trial:
         return self._watcher
 
     def _end(self, error: BaseException | None, has_finished: bool = False, was_caught: bool = False) -> NoReturn:
+        self._ending.acquire()
+        if self._caught.error and not (error and out_of_memory_in(error)):
+            error, has_finished, was_caught = self._caught.error, False, True
         try:
             outcome = self._outcome(error, has_finished, was_caught)
         except Exception as problem:
@@ -114,8 +119,8 @@ class Trial:
             self._watcher.stop()
 
     def _outcome(self, error: BaseException | None, has_finished: bool, was_caught: bool) -> Outcome:
-        excuse = self._run.excuse(error) if error else None
-        error = None if excuse else error
+        raised = error
+        error = None if error and self._run.is_excused(error) else error
         meter = self._tracker.meter if self._has_card else None
         outcome = outcome_of_error(error, meter) if error else Outcome(FITS)
         if outcome.kind not in (FITS, MEMORY, INDEX):
@@ -124,7 +129,7 @@ class Trial:
             return outcome if error else Outcome(MODEL, _NOTHING_ON_GPU)
         if not error:
             meter.end_step()
-        summary = self._run.summary(has_finished, excuse)
+        summary = self._run.summary(has_finished, raised)
         if outcome.fits and summary.why_invalid:
             return Outcome(MEMORY if meter.stats()["num_ooms"] else MODEL, summary.why_invalid)
         outcome = dataclasses.replace(
@@ -134,6 +139,9 @@ class Trial:
             input_bytes=summary.input_bytes,
             input_shapes=summary.input_shapes,
             loader_batch=summary.loader_batch,
+            grows=summary.grows,
+            scans=summary.scans,
+            last_error=summary.last_error,
             notes=(*summary.notes, *meter.notes()),
         )
         if self._watcher:
@@ -151,31 +159,17 @@ class Trial:
         tracker.read_peaks()
         optimizers = list(figures.optimizers.values()) or [use_of(optimizer) for optimizer in tracker.optimizers]
         gradient_bytes = sum(optimizer.gradient_bytes for optimizer in optimizers)
-        leaked_bytes = figures.projected_bytes - figures.allocated_bytes
-        outcome = dataclasses.replace(
+        return dataclasses.replace(
             outcome,
-            allocated_bytes=figures.projected_bytes,
-            reserved_bytes=figures.reserved_bytes + leaked_bytes,
+            allocated_bytes=figures.allocated_bytes,
+            reserved_bytes=figures.reserved_bytes,
             context_bytes=tracker.meter.context_bytes(),
             resting_bytes=max(0, figures.lasting_bytes - gradient_bytes),
             lasting_bytes=figures.lasting_bytes,
             training_bytes=figures.training_bytes,
             optimizer=" and ".join(dict.fromkeys(optimizer.name for optimizer in optimizers)) or None,
             optimizer_uses_foreach=any(optimizer.uses_foreach for optimizer in optimizers),
-            grows=bool(leaked_bytes or (tracker.training_loop and self._stop_rule.leak_in(tracker.training_loop))),
         )
-        return self._with_projection(outcome, leaked_bytes) if outcome.fits and leaked_bytes else outcome
-
-    def _with_projection(self, outcome: Outcome, leaked_bytes: int) -> Outcome:
-        """Decide whether the job would still fit after the steps that were left out, in which its leak goes on."""
-        real = self._tracker.meter.describe()
-        card = capped(real.card, self._request.cap_bytes) if real else self._request.card
-        assert card
-        is_slight = leaked_bytes <= self._figures.allocated_bytes * _SLIGHT_LEAK_PERCENT // 100
-        if is_slight or outcome.allocated_bytes <= _USABLE_SHARE * card.usable_bytes:
-            return dataclasses.replace(outcome, reserved_bytes=min(outcome.reserved_bytes, card.usable_bytes))
-        message = f"What the job keeps would add {format_bytes(leaked_bytes)} in the steps that follow."
-        return dataclasses.replace(outcome, kind=MEMORY, message=message, failure=Failure(message=message))
 
     def _with_case(
         self, outcome: Outcome, watcher: Watcher, ended: str, error: BaseException | None, was_caught: bool
@@ -187,7 +181,6 @@ class Trial:
         case, history = conclude(watcher, self._engine.name, device, target, ended, error, was_caught=was_caught)
         parts = case.parts
         if not error:
-            parts = parts.with_kept(outcome.allocated_bytes - self._figures.allocated_bytes)
             parts = parts.with_overheads(outcome.reserved_bytes, outcome.context_bytes)
         repeats_one_step = not error and self._tracker.declared_model is not None
         # One trial cannot tell whether what earlier steps left behind grows with the batch.
@@ -209,8 +202,17 @@ class Trial:
         except RuntimeError:  # after some errors CUDA answers nothing more
             return outcome
 
+    def _keep_time(self) -> None:
+        """End a job that is stuck: with its figures, if it has shown enough. It runs in a thread of its own."""
+        seconds = max(0, self._request.options.timeout_seconds - _WARNING_SECONDS)
+        time.sleep(_STUCK_SHARE * seconds)
+        if self._run.has_shown_enough and not self._ending.locked():
+            self._end(None)
+        time.sleep((1 - _STUCK_SHARE) * seconds)
+        self._time_out()
+
     def _time_out(self) -> None:
-        """Leave with a timeout that says where the job is and how far it got. It runs in the timer's thread."""
+        """Leave with a timeout that says where the job is and how far it got."""
         tracker = self._tracker
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         file, line = frames.location(frames.telling_frame(frames.live_stack(frame)))

@@ -30,7 +30,6 @@ class TrialEvidence:
     is_model: bool = False  # so its fixes are flags of `probe`
     is_inference: bool = False
     ran_out_earlier: bool = False  # on its own card; this run went on, on an unlimited one
-    is_overfull: bool = False  # a leak would fill the card in the steps that were left out
     chose_samples: bool = False  # the trial put the largest samples into its batches
     large_sample: LargeSample | None = None
     fits_when_expandable: bool | None = None

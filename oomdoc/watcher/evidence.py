@@ -92,19 +92,13 @@ class Breakdown:
         peak = dataclasses.replace(self.peak, allocated_bytes=self.peak.allocated_bytes + extra_bytes)
         return dataclasses.replace(self, peak=peak, categories=tuple(categories))
 
-    def with_kept(self, kept_bytes: int) -> "Breakdown":
-        """Add what a leak would keep in the steps that were left out."""
-        categories = tuple(
-            Category(category.name, category.bytes + kept_bytes) if category.name == "kept" else category
-            for category in self.categories
-        )
-        peak = dataclasses.replace(
-            self.peak,
-            allocated_bytes=self.peak.allocated_bytes + kept_bytes,
-            tensor_bytes=(self.peak.tensor_bytes or 0) + kept_bytes,
-            needs_bytes=self.peak.needs_bytes and self.peak.needs_bytes + kept_bytes,
-        )
-        return dataclasses.replace(self, peak=peak, categories=categories)
+    def with_later_rise(self, rise_bytes: int) -> "Breakdown":
+        """Add the little that a longer run than the watched one took besides."""
+        peak = self.peak
+        parts = self.grown_to(peak.allocated_bytes + rise_bytes)
+        parts = parts.with_overheads(peak.reserved_bytes, peak.device_bytes - peak.reserved_bytes)
+        tensor_bytes = (peak.tensor_bytes or 0) + rise_bytes
+        return dataclasses.replace(parts, peak=dataclasses.replace(parts.peak, tensor_bytes=tensor_bytes))
 
     def as_needed(self) -> "Breakdown":
         """Leave out the cache that only a card with room to spare keeps."""

@@ -36,14 +36,17 @@ class Loop:
 
     is_training: bool
     steps: int = 0
-    projected_bytes: int = 0  # what its leak would add in the steps that a trial left out
-    last_look_step: int = 0  # after which the watcher last looked at who holds the memory
+    projected_steps: int = 0  # that a trial left out besides, and for which stand-ins hold what they would have kept
     resting: BoundedSeries = field(default_factory=BoundedSeries)
     recent_inputs: deque[StepInput] = field(default_factory=lambda: deque(maxlen=_MAX_RECENT_INPUTS))
     # The last inputs that set a new peak, each with that peak and the bytes at rest.
     record_inputs: deque[tuple[StepInput, int, int]] = field(default_factory=lambda: deque(maxlen=_MAX_RECORD_INPUTS))
     first_input: StepInput | None = None
     largest_input: StepInput | None = None
+
+    @property
+    def all_steps(self) -> int:
+        return self.steps + self.projected_steps
 
     def forget_peak_before(self, next_elements: int) -> None:
         """Drop the last step's peak if the next input is larger.
@@ -186,7 +189,10 @@ class Observations:
     training_steps: int = 0
     saw_validation: bool = False
     is_validating: bool = False
-    last_resting_bytes: int = 0
+    last_resting_bytes: int = 0  # without stand-ins
+    # The blocks that stand for what a list would have gained in the steps that a trial left out. See lists.py.
+    stand_ins: dict[int, int] = field(default_factory=dict)  # from the address of each to that of its original
+    stand_in_bytes: int = 0
     # The memory at rest, and when backward starts.
     over_steps: BoundedSeries = field(default_factory=lambda: BoundedSeries(_MAX_CHART_POINTS))
     loops: dict[object, Loop] = field(default_factory=dict)

@@ -76,6 +76,7 @@ class Watcher(StepListener):
         self.meter = meter
         self.seen = tracker.seen
         self.recorder = Recorder(meter, max_events, stack_sampling)
+        self.recorder.stand_ins = self.seen.stand_ins
         self.models = ModelsInUse(tracker, self.recorder)
         self.problems: list[str] = []  # of its own, for the report
         self.arguments = tuple(sys.argv[1:])
@@ -197,7 +198,6 @@ class Watcher(StepListener):
         self._latest_history = None
         if self.tracker.all_steps == FIRST_STEPS or has_grown:
             self._next_looks[id(loop)] = factor * loop.steps if has_grown else first_look
-            loop.last_look_step = loop.steps
             history = self._history()
             self._look(self._inspect(history, _live_stack()))
             if self.tracker.declared_model is not None:  # whose trial most often ends right here

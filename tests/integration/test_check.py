@@ -119,8 +119,8 @@ parser.add_argument("--teacher")
 options = parser.parse_args()
 net, teacher = Net().cuda(), nn.Conv2d(3, int(open(options.teacher).read()), 1).cuda()
 optimizer = torch.optim.Adam(net.parameters())
-for epoch in range(5):
-    for images in torch.utils.data.DataLoader(torch.rand(800, 3, 64, 64), options.batch_size):
+for epoch in range(2):
+    for images in torch.utils.data.DataLoader(torch.rand(80, 3, 64, 64), options.batch_size):
         with torch.no_grad():
             wanted = teacher(images.cuda())
         optimizer.zero_grad()

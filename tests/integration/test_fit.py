@@ -55,26 +55,11 @@ def test_validation_sets_the_ceiling_and_the_whole_script_agrees(oomdoc, script,
     assert (done.returncode, record["command"], best.read_text()) == (1, "fit", "trained for a week")
     assert done.stdout.startswith("✗ train.py runs out at --bs 64, in validation")
     assert len(done.stdout.splitlines()) <= 24 and max(map(len, done.stdout.splitlines())) <= 80
-    assert {"validation", "the next epoch"} <= set(record["coverage"]["tried"]) and not record["coverage"]["missed"]
+    assert {"validation", "2 epochs"} <= set(record["coverage"]["tried"]) and not record["coverage"]["missed"]
     assert sum(each["bytes"] for each in record["categories"]) == record["peak"]["device_bytes"]
     batches = (ceilings["safe_batch"], ceilings["batch"], int(1.1 * ceilings["batch"]) + 1)
     whole = [oomdoc("run", *CARD, "train.py", "--count", 200, "-b", each, record=True).record for each in batches]
     assert [each["fits"] for each in whole] == [True, True, False]
-
-
-@pytest.mark.parametrize(
-    ("count", "part", "words"), [(12, "tried", "the next epoch"), (99, "missed", "one more batch")]
-)
-def test_an_epoch_that_is_counted_out_ends_too(oomdoc, script, count, part, words):
-    script("""
-        loader = DataLoader(pictures(int(sys.argv[1]), 16), 4)
-        while True:
-            batches = iter(loader)
-            for _ in range(len(loader)):
-                learn(*next(batches))
-    """)
-    record = oomdoc("fit", *QUICK, "--timeout", 60, "train.py", count, record=True).record
-    assert any(words in each for each in record["coverage"][part])
 
 
 def test_no_grad_is_tried_where_it_is_missing(oomdoc, script):
@@ -107,7 +92,7 @@ def test_the_largest_sample_is_named_and_run(oomdoc, script):
     assert (record["fits"], record["workload"]["batch_knob"]["kind"]) == (False, "literal")
 
 
-def test_a_leak_is_projected_over_the_real_epoch(oomdoc, script):
+def test_a_leak_is_counted_for_the_whole_job(oomdoc, script):
     script("""
         kept = []
         for (images,) in DataLoader(pictures(int(sys.argv[1]) * 4, 32), 4):
@@ -241,10 +226,12 @@ def test_lightning_is_validated_and_fixed_by_its_own_settings(oomdoc, script):
             def configure_optimizers(self):
                 return optimizer
         loaders = [DataLoader(pictures(10**5, 64), batch_size=80) for _ in range(2)]
-        lightning.Trainer(max_epochs=90, enable_progress_bar=False).fit(Module(), *loaders)
+        lightning.Trainer(max_epochs=2, enable_progress_bar=False).fit(Module(), *loaders)
     """)
     record = oomdoc("fit", *CARD, "--no-search", "train.py", record=True, libraries=LIBRARIES).record
-    assert {"validation", "the next epoch"} <= set(record["coverage"]["tried"])
+    coverage = record["coverage"]
+    assert (coverage["saw_validation"], coverage["epochs"], coverage["total_steps"]) == (True, 2, 2 * 1250)
+    assert coverage["reached_end"] and coverage["steps"] < 500 and not coverage["unseen"]
     assert "accumulate_grad_batches=2  # in Trainer(...)" in record["fixes"][0]["code"] and record["fixes"][0]["fits"]
 
 
@@ -256,7 +243,7 @@ def test_the_trainer_s_flags_are_the_fix(oomdoc, write):
         (args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()
         data = [{"input_ids": torch.arange(128), "labels": torch.arange(128)}] * 4096
         model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=32, n_head=1))
-        Trainer(model, args, train_dataset=data, eval_dataset=data).train()
+        Trainer(model, args, train_dataset=data, eval_dataset=data[:4]).train()
     """)  # fmt: skip
     command = [
         "train.py",
@@ -266,6 +253,10 @@ def test_the_trainer_s_flags_are_the_fix(oomdoc, write):
         "3",
         "--eval_strategy",
         "steps",
+        "--eval_steps",
+        "2",
+        "--max_steps",
+        "3",
         "--per_device_eval_batch_size",
         "2",
     ]

@@ -34,7 +34,7 @@ def values_of(kind):
         bool: st.booleans(),
         float: st.floats(0, 1e6),
     }
-    return simple.get(kind, st.just({"torch": "2"}))
+    return simple.get(kind, st.just({"loop 1": 2} if kind == dict[str, int] else {"torch": "2"}))
 
 
 @given(values_of(Record))

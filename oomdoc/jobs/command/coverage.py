@@ -1,91 +1,91 @@
 """What a trial of a script did and did not cover."""
 
-from oomdoc.jobs.command.loaders import Loaders
-from oomdoc.jobs.command.passes import Loader, Pass, Passes
-from oomdoc.jobs.stop_rule import StopRule
-from oomdoc.record.schema import Coverage
+from collections.abc import Iterator, Sequence
+
+from oomdoc.jobs.command.loaders import Loader, Loaders
+from oomdoc.jobs.shortening.route import Route
+from oomdoc.jobs.shortening.shortener import Shortener
+from oomdoc.record.schema import Coverage, Moment, Unseen
+from oomdoc.system import frames
 from oomdoc.system.frames import Place
-from oomdoc.system.units import counted, format_bytes
-from oomdoc.watcher.steps.growth import growth_of
+from oomdoc.system.units import counted
 
 
-def coverage_of(passes: Passes, loaders: Loaders, has_finished: bool, excused_error: str | None) -> Coverage:
+def coverage_of(
+    shortener: Shortener,
+    loaders: Loaders,
+    route: Route,
+    has_finished: bool,
+    unreached: Sequence[Unseen],
+    failed_at: Moment | None,
+) -> Coverage:
     """List what the trial tried and what it missed. `has_finished` means that the script came to its own end."""
-    rule = passes.stop_rule
-    is_whole = has_finished and not any(one_pass.is_cut for one_pass in passes.all)
-    tried = _stages_tried(rule)
-    missed = [] if rule.steps else ["training, since the script took no step"]
-    if not has_finished and rule.steps:
-        missed += _not_reached(rule, loaders)
-    if excused_error:
-        missed.append(f"what follows an error, which a shortened epoch may have caused: {excused_error}")
-    used = [one_pass.loader for one_pass in passes.all if one_pass.trains or one_pass.evaluates]
-    for loader in {loader.dataset_id: loader for loader in used}.values():
-        tried += _samples_tried(loader)
-        missed += [] if is_whole else _samples_missed(loader)
-    loop = rule.tracker.training_loop
-    leaking = max(passes.all, key=lambda one_pass: one_pass.projected_bytes, default=None)
-    if leaking and leaking.projected_bytes:
-        tried.append(_projection(leaking))
-    elif loop and loop.projected_bytes:
-        tried.append(f"growth projected until its queue is full (+{format_bytes(loop.projected_bytes)})")
-    elif not has_finished and _still_grows(rule):
-        missed.append("later steps, which need more: memory grew in each one")
-    if is_whole:
-        tried.append("to the script's end")
+    progress = shortener.progress
+    seen = progress.tracker.seen
+    used = [loader for loader in loaders.made.values() if loader.training_steps or loader.evaluation_steps]
+    unseen = [*shortener.unseen, *_unread_inputs(shortener, used), *unreached]
+    tried = [*_stages_tried(shortener), *(text for loader in used for text in _samples_tried(loader))]
+    missed = [str(part) for part in unseen]
+    if not seen.training_steps:
+        missed.append("training, since the script took no step")
+    missed += [text for loader in used if loader.batches.is_shortened for text in _samples_missed(loader)]
     return Coverage(
-        tried=tuple(dict.fromkeys(tried)),
+        tried=tuple(dict.fromkeys([*tried, *(["to the script's end"] if has_finished else [])])),
         missed=tuple(dict.fromkeys(missed)),
-        in_validation=rule.tracker.seen.is_validating,
-        steps=rule.steps,
-        saw_validation=rule.validated_after is not None,
+        in_validation=bool(failed_at and failed_at.in_validation),
+        steps=seen.training_steps - progress.left_out_steps,
+        saw_validation=_saw_validation(shortener),
         reached_end=has_finished,
+        unseen=tuple(dict.fromkeys(unseen)),
+        epochs=progress.epochs,
+        total_steps=seen.training_steps,
+        peak_at=progress.peak_at,
+        failed_at=failed_at,
+        route=route.value,
+        limits=dict(shortener.effort.patience.limits),
     )
 
 
-def _stages_tried(rule: StopRule) -> list[str]:
-    calls = counted(rule.tracker.model_calls, "call")
-    stages = [counted(rule.steps, "training step") if rule.steps else f"{calls} of a model"]
-    if rule.validated_after is not None:
-        stages.append("validation")
-    if rule.epoch_ended_after is not None and rule.steps > rule.epoch_ended_after:
-        stages.append("the next epoch")
-    return stages
+def _saw_validation(shortener: Shortener) -> bool:
+    seen = shortener.progress.tracker.seen
+    return seen.saw_validation or seen.is_validating
 
 
-def _not_reached(rule: StopRule, loaders: Loaders) -> list[str]:
-    missed = [f"the loader{_at(loader.place)}, which was not reached" for loader in loaders.unused()]
-    if rule.validated_after is None and not missed:
-        missed.append("validation, since none followed the training steps")
-    if rule.epoch_ended_after is None:
-        missed.append("later batches, since they come from no DataLoader")
-    return missed
+def _stages_tried(shortener: Shortener) -> Iterator[str]:
+    progress = shortener.progress
+    if not progress.steps:
+        yield f"{counted(progress.tracker.model_calls, 'call')} of a model"
+        return
+    steps = counted(progress.steps, "training step")
+    yield f"{progress.steps - progress.left_out_steps:,} of {steps}" if progress.left_out_steps else steps
+    if progress.epochs > 1:
+        epochs = counted(progress.epochs, "epoch")
+        yield f"{progress.epochs - progress.left_out_epochs:,} of {epochs}" if progress.left_out_epochs else epochs
+    if _saw_validation(shortener):
+        yield "validation"
 
 
-def _still_grows(rule: StopRule) -> bool:
-    loop = rule.tracker.training_loop
-    growth = growth_of(loop.resting.points) if loop else None
-    return bool(growth and growth.is_at_every_step)
+def _unread_inputs(shortener: Shortener, used: list[Loader]) -> Iterator[Unseen]:
+    for history in shortener.histories.values():
+        if history.has_unread_items and history.may_have_larger_input:
+            yield _at(history.place, "larger inputs in the rest of the loop")
+    for loader in used:
+        if loader.scan and loader.scan.may_have_larger and loader.batches.is_shortened:
+            yield _at(loader.place or Place(), f"samples larger than any of the {loader.scan.scanned:,} that were read")
 
 
 def _samples_tried(loader: Loader) -> list[str]:
-    if not loader.scan or not loader.scan.rankings:
+    if not loader.scan or not loader.batches.worst_count:
         return []
-    count = min(loader.batch or 1, loader.scan.scanned)
-    largest = "the largest" if count == 1 else f"the {count:,} largest"
-    return [f"{largest} of {loader.scan.scanned:,} samples"]
+    return [f"the worst batch of {loader.scan.scanned:,} samples"]
 
 
 def _samples_missed(loader: Loader) -> list[str]:
     if not loader.scan:
-        return [f"larger samples in the loader{_at(loader.place)}, which cannot be scanned"]
-    unscanned = loader.scan.total - loader.scan.scanned
+        return [str(_at(loader.place or Place(), "the sizes of samples that cannot be scanned"))]
+    unscanned = 0 if loader.scan.may_have_larger else loader.scan.total - loader.scan.scanned
     return [f"the sizes of {unscanned:,} of {loader.scan.total:,} samples, for lack of time"] if unscanned else []
 
 
-def _projection(leaking: Pass) -> str:
-    return f"growth projected over {leaking.length:,} batches (+{format_bytes(leaking.projected_bytes)})"
-
-
-def _at(place: Place | None) -> str:
-    return f" at {place.file}:{place.line}" if place else ""
+def _at(place: Place, what: str) -> Unseen:
+    return Unseen(what, place.file and frames.shown_path(place.file), place.line)

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from oomdoc.compat import imports
+from oomdoc.compat.threads import wait_for_threads
 from oomdoc.engines.launch import keep_native_allocator
 from oomdoc.jobs.command.magics import NotebookShell
 from oomdoc.jobs.command.statements import Statement, is_notebook, read_sources, statements_in
 from oomdoc.jobs.launching.program import CODE, MODULE, SCRIPT, Program
+from oomdoc.jobs.tracing import hooks, rewriting
 from oomdoc.system import frames
 
 _MAX_CHAINED_ERRORS = 10  # a bound, since an error's causes may form a cycle
@@ -26,6 +28,7 @@ def execute(program: Program) -> None:
     run_statements(statements, become_main(program))
     if program.kind == MODULE:
         run_module(program.target)
+    wait_for_threads()
 
 
 def execute_as_python(program: Program, before_exit: Callable[[BaseException], None] = lambda _: None) -> None:
@@ -87,6 +90,8 @@ def become_main(program: Program) -> dict[str, Any]:
 
 
 def run_statements(statements: Iterable[Statement], namespace: dict[str, Any]) -> None:
+    if rewriting.is_on:
+        namespace[rewriting.HOOKS_NAME] = hooks
     for statement in statements:
         is_stray_text = isinstance(statement.node, ast.Expr) and isinstance(statement.node.value, ast.Constant)
         if not (is_stray_text and namespace["__doc__"]):  # on its own, it would pass for the docstring

@@ -1,47 +1,24 @@
-"""The settings of training frameworks: finding them, overriding them, and bringing their validation forward."""
+"""The settings of training frameworks: finding them, and overriding them."""
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from oomdoc.compat import patches
 from oomdoc.jobs.command.loaders import Loaders
 from oomdoc.jobs.settings.switches import SETTING, Switch
-from oomdoc.jobs.stop_rule import STEADY_STEPS
 from oomdoc.system import frames
 
 Values = dict[str, Any]
-
-_MICRO_BATCHES = 2  # every later one is like the second
 
 
 @dataclass(frozen=True)
 class Framework:
     points: tuple[patches.Point, ...]  # where its settings arrive
     settings: Mapping[str, Any]  # each with its default or, in a tuple, its choices; None if it only counts where given
-    shorten: Callable[[Values], None] = lambda _: None
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # what a trial sets, whatever the script does
     has_attributes: bool = False  # the settings are the object's, not the call's keywords
-
-
-def _shorten_trainer(values: Values) -> None:
-    """Make a transformers Trainer evaluate early, end soon, and neither save nor upload."""
-    values.update(save_strategy="no", load_best_model_at_end=False, auto_find_batch_size=False, push_to_hub=False)
-    values.update(num_train_epochs=min(values["num_train_epochs"], 2), eval_delay=0)
-    values["gradient_accumulation_steps"] = min(values["gradient_accumulation_steps"], _MICRO_BATCHES)
-    if "steps" in (values.get("eval_strategy"), values.get("evaluation_strategy")):
-        values["eval_steps"] = STEADY_STEPS - 1
-
-
-def _shorten_lightning(values: Values) -> None:
-    """Make Lightning validate after a few steps.
-
-    It otherwise waits for as many batches as its loader's length, which a loader that is cut short never gives.
-    """
-    parts = min(values.get("accumulate_grad_batches", 1), _MICRO_BATCHES)
-    values.update(
-        accumulate_grad_batches=parts, val_check_interval=(STEADY_STEPS - 1) * parts, check_val_every_n_epoch=None
-    )
 
 
 _FRAMEWORKS = (
@@ -57,13 +34,12 @@ _FRAMEWORKS = (
             "max_length": None,  # TRL's
             "optim": ("adafactor", "sgd", "adamw_8bit", "paged_adamw_8bit"),
         },
-        _shorten_trainer,
+        fixed={"auto_find_batch_size": False, "push_to_hub": False},
         has_attributes=True,
     ),
     Framework(
         patches.LIGHTNING_SETTINGS,
         {"accumulate_grad_batches": 1, "precision": ("bf16-mixed", "16-mixed")},
-        _shorten_lightning,
     ),
     Framework(patches.FABRIC_SETTINGS, {"precision": ("bf16-mixed", "16-mixed")}),
     # Its accumulation does nothing unless the script's loop asks for it.
@@ -72,7 +48,7 @@ _FRAMEWORKS = (
 
 
 def follow_frameworks(overridden: Mapping[Switch, Any], found: list[Switch], loaders: Loaders) -> None:
-    """Patch each framework as it is imported, to add its settings to `found`, override them and shorten its run."""
+    """Patch each framework as it is imported, to add its settings to `found` and override them."""
 
     def configure(framework: Framework, original: Callable[..., Any], made: Any, /, *args: Any, **kwargs: Any) -> Any:
         values = vars(made) if framework.has_attributes else kwargs
@@ -81,7 +57,7 @@ def follow_frameworks(overridden: Mapping[Switch, Any], found: list[Switch], loa
         if not any(switch.kind == SETTING and switch.owner != owner for switch in found):
             found.extend(_switches(framework, owner, values))
         values.update({switch.spelling: value for switch, value in overridden.items() if switch.owner == owner})
-        framework.shorten(values)
+        values.update(framework.fixed)
         return original(made, *args, **kwargs)
 
     def adopt(make: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:

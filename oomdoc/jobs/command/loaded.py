@@ -9,6 +9,7 @@ from typing import Any
 from oomdoc.engines.engine import Engine
 from oomdoc.engines.virtual import ranks
 from oomdoc.jobs.command.execution import become_main, run_module, run_statements, sources_of
+from oomdoc.jobs.command.saving import spare_checkpoints
 from oomdoc.jobs.command.script_run import ReadyScript, ScriptRun
 from oomdoc.jobs.command.shared_start import Arguments, import_all, import_libraries
 from oomdoc.jobs.command.statements import Statement, statements_in
@@ -20,6 +21,7 @@ from oomdoc.jobs.model.random_draws import seed_everything
 from oomdoc.jobs.plan import Plan
 from oomdoc.jobs.settings.overrides import arguments_with, command_with, edited, edits_by_file, overridden_in
 from oomdoc.jobs.settings.reading import FilesRead
+from oomdoc.jobs.tracing import rewriting
 from oomdoc.record.cards import Card
 from oomdoc.record.options import Options
 from oomdoc.system.sources import read_source
@@ -36,6 +38,8 @@ class LoadedScript:
     def __init__(self, engine: Engine, options: Options, card: Card | None, process: JobProcess | None) -> None:
         os.environ["MPLBACKEND"] = "agg"  # a figure must not wait to be closed
         sys.argv = Arguments()
+        rewriting.start()
+        spare_checkpoints()
         self._engine = engine
         self._options = options
         self._starter = Starter(engine, card, process)

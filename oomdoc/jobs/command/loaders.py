@@ -1,231 +1,293 @@
-"""A script's loaders: cut short, and serving their largest samples. Their lengths stay true."""
+"""A script's loaders: followed as loops, scanned, and serving their largest samples. Their lengths stay true."""
 
 import contextlib
-import copy
-import itertools
+import functools
 import sys
+import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import BatchSampler, IterableDataset
+from torch.utils.data import IterableDataset
 
 from oomdoc.compat import patches
-from oomdoc.jobs.command.passes import Loader, Pass, Passes
-from oomdoc.jobs.command.plan import LoaderLine, Scan
-from oomdoc.jobs.command.samples import scan
+from oomdoc.jobs.command.batches import Batches, Wish
+from oomdoc.jobs.command.fetching import fetch
+from oomdoc.jobs.command.plan import LoaderLine, Scan, ScanKey
+from oomdoc.jobs.command.samples import SampleReader, scan
+from oomdoc.jobs.plan import STEADY_STEPS
+from oomdoc.jobs.shortening.items import CutShort, Items, StreamItems, length_of
+from oomdoc.jobs.shortening.passes import Pass
+from oomdoc.jobs.shortening.shortener import Shortener
 from oomdoc.system import frames
+from oomdoc.system.frames import Place
+from oomdoc.watcher.observations import Loop
+from oomdoc.watcher.steps.events import StepListener
 
-# All four are judgements.
+# All of these are judgements.
 _MAX_LOADERS_TRACED = 20  # back to the lines that made them. A script may make one at every step
-_DISTINCT_SAMPLES = 16  # in a batch, where all are alike and slow to load. The rest are copies, which saves time
-_MAX_BATCHES_SEARCHED = 200_000  # for the one with the largest sample. A script's own sampler may never end
+_MAX_ALIKE_SCANS = 8  # of data sets of one class and length. A script may make one for every epoch
 _FEW_BATCHES = 3  # an epoch of no more cannot spare one for ordinary samples
+_WORST_EVERY = 8  # steps. Between them the job's own batches lay out the cache as they would
+_PREFETCHED_BATCHES = 2  # by a loader's worker
+_PASSING_LIBRARIES = ("tqdm/", "rich/", "accelerate/")  # which only hand a loader's batches on
 
 
-class Loaders:
-    """Follows a script's loaders: cuts their passes short, and has them serve their largest samples.
+@dataclass(eq=False)
+class Loader:
+    """What is known of one of the script's loaders, or of all that one line makes alike."""
+
+    place: Place | None
+    batch: int | None
+    samples: int | None
+    batches: Batches = field(default_factory=Batches)
+    passes: int = 0
+    training_steps: int = 0  # before which it gave a batch
+    evaluation_steps: int = 0
+    epochs: Pass | None = None  # for a library's loop over it, which cannot be seen
+
+    @property
+    def scan(self) -> Scan | None:
+        return self.batches.scan
+
+
+class Loaders(StepListener):
+    """Hands each pass through a script's loader to the shortener, and has it serve its largest samples.
 
     `ScriptRun` makes one before the script starts, which patches `DataLoader` for the rest of the process. Each loader
-    is adopted as the script makes it; fastai's come through frameworks.py. Iterating over one opens a `Pass`. When the
-    trial ends, `ScriptRun` reads the scans and the main loader for its plan and its coverage.
+    is adopted as the script makes it; fastai's come through frameworks.py. When the trial ends, `ScriptRun` reads the
+    scans and the main loader for its plan and its coverage.
     """
 
-    def __init__(self, passes: Passes, scans: Mapping[tuple[str, int], Scan] | None) -> None:
-        """Without `scans`, each data set is scanned at its first use."""
-        self.lines: list[LoaderLine] = []  # that led to a loader, in the first trial
-        self.made: list[Loader] = []
-        self.scans = dict(scans or {})
-        self._may_scan = scans is None
-        self._passes = passes
+    def __init__(self, shortener: Shortener, scans: Mapping[ScanKey, Scan]) -> None:
+        """A data set that has none of these `scans` gets one at its first use."""
+        self.lines: list[LoaderLine] = []  # that led to a loader
+        self.made: dict[object, Loader] = {}
+        self.scans = dict(scans)
+        self.latest: Loader | None = None  # that gave a batch
+        self.in_step: set[Loader] = set()  # those that have since the last training step
+        self._shortener = shortener
         self._known: weakref.WeakKeyDictionary[Any, Loader] = weakref.WeakKeyDictionary()
-        self._cut_classes: set[type] = set()
-        passes.stop_rule.has_unused_loader = lambda: bool(self.unused())
+        self._scan_keys: dict[object, ScanKey] = {}
+        self._wrapped_classes: set[type] = set()
         patches.LOADER_INIT.wrap(self._make)
         patches.LOADER_ITERATOR.wrap(_start_few_workers)
-        patches.FETCH_BATCH.wrap(_fetch)
+        patches.FETCH_BATCH.wrap(fetch)
         own_sampler = patches.LOADER_INDICES.get().fget
 
-        def largest_first(loader: Any) -> _WorstCaseSampler:
-            return _WorstCaseSampler(own_sampler(loader), lambda: self._scan_of(loader))
+        def sampler_of(loader: Any) -> Any:
+            sampler = own_sampler(loader)
+            return _Sampler(sampler, functools.partial(self._batches_from, loader, sampler))
 
-        patches.LOADER_INDICES.set(property(largest_first))
-
-    def unused(self) -> list[Loader]:
-        used = {loader.dataset_id for loader in self.made if loader.is_used}  # a framework may have made its own copy
-        return [loader for loader in self.made if loader.dataset_id not in used]
+        patches.LOADER_INDICES.set(property(sampler_of))
 
     def main_loader(self) -> Loader | None:
         """The loader of training or, failing that, of evaluation."""
-        passes = self._passes.all
-        # A check of validation before training may be left open, and so seem to feed the first step.
-        training = sorted((one_pass for one_pass in passes if one_pass.trains), key=lambda one: -one.batches)
-        used = training or [one_pass for one_pass in passes if one_pass.evaluates]
-        chosen = used[0] if used else self._passes.latest
-        return chosen.loader if chosen else None
+        used = [loader for loader in self.made.values() if loader.passes]
+        if any(loader.training_steps for loader in used):
+            return max(used, key=lambda loader: (loader.training_steps, -loader.evaluation_steps))
+        return next((loader for loader in used if loader.evaluation_steps), self.latest)
 
     def adopt(self, loader: Any, batch: int | None) -> None:
-        """Cut short any object that gives batches of its `dataset`."""
+        """Follow any object that gives batches of its `dataset`."""
         sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)  # which may give one rank its share
-        known = Loader(frames.users_place(), batch, id(loader.dataset), _length(sampler) or _length(loader.dataset))
-        if self._may_scan and len(self.made) < _MAX_LOADERS_TRACED:
+        new = Loader(frames.users_place(), batch, length_of(sampler) or length_of(loader.dataset))
+        if len(self.made) < _MAX_LOADERS_TRACED:
             self.lines += _users_lines(batch)
-        self._known[loader] = known
-        self.made.append(known)
+        key = (new.place, batch, new.samples, self._scan_key(loader, new.samples), type(sampler))
+        self._known[loader] = self.made.setdefault(key, new)
         owner = _class_with_iter(loader)
-        if owner not in self._cut_classes:
-            self._cut_classes.add(owner)
+        if owner not in self._wrapped_classes:
+            self._wrapped_classes.add(owner)
             patches.wrap_iteration(owner, lambda start, instance: self._iterate(start, instance, owner))
+
+    def on_step(self, loop: Loop) -> None:
+        if loop.is_training:
+            while self.in_step:
+                self.in_step.pop().training_steps += 1
+        elif self.latest:
+            self.latest.evaluation_steps += 1
 
     def _make(self, make: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
         make(loader, *args, **kwargs)
         self.adopt(loader, loader.batch_size or getattr(loader.batch_sampler, "batch_size", None))
 
     def _iterate(self, start: Callable[[Any], Iterator[Any]], loader: Any, owner: type) -> Iterator[Any]:
-        known = self._known.get(loader)
+        known, shortener = self._known.get(loader), self._shortener
         # A subclass that calls its parent's may expect that one never to end.
-        if not known or _class_with_iter(loader) is not owner:
+        if not known or _class_with_iter(loader) is not owner or shortener.here.is_reading:
             return start(loader)
-        known.is_used = True
-        return _ShortIterator(start(loader), self._passes.open(known, _length(loader)))
+        known.passes += 1
+        self._count_epoch(known)
+        known.batches.wish = Wish.OWN if known.passes == 1 else Wish.WORST
+        with shortener.reading():
+            iterator = start(loader)
+        this_pass = Pass(known, known.place or Place(), length_of(loader), is_loader=True, may_be_cut=True)
+        this_pass.has_hidden_results = _is_started_by_user()
+        kind = _StreamedBatches if isinstance(loader.dataset, IterableDataset) else _IndexedBatches
+        return kind(iterator, this_pass, shortener, self, known)
 
-    def _scan_of(self, loader: Any) -> Scan | None:
-        dataset = loader.dataset
+    def _count_epoch(self, known: Loader) -> None:
+        if not known.epochs and known.training_steps > known.passes:
+            known.epochs = Pass((known, "epochs"), known.place or Place(), None, is_implied=True)
+            self._shortener.open(known.epochs)
+        if known.epochs:
+            self._shortener.before_item(known.epochs)
+            known.epochs.position += 1
+
+    def _batches_from(self, loader: Any, sampler: Any) -> Iterator[Any]:
         known = self._known.get(loader)
-        length = None if isinstance(dataset, IterableDataset) else _length(dataset)
+        if isinstance(loader.dataset, IterableDataset):
+            return iter(sampler)
+        batches = known.batches if known else Batches()
+        with self._shortener.reading():
+            batches.find_worst(sampler, self._scan_of(loader, known))
+        return batches.from_(sampler)
+
+    def _scan_key(self, loader: Any, samples: int | None) -> ScanKey:
+        """Tell data sets apart by the order in which they appear, which is the same in every trial."""
+        kind = (type(loader.dataset).__name__, samples or 0)
+        identity = (*kind, id(loader.dataset), getattr(getattr(loader, "collate_fn", None), "__code__", None))
+        if identity not in self._scan_keys:
+            alike = {key for key in self._scan_keys.values() if key[:2] == kind}
+            self._scan_keys[identity] = (*kind, min(len(alike), _MAX_ALIKE_SCANS - 1))
+        return self._scan_keys[identity]
+
+    def _scan_of(self, loader: Any, known: Loader | None) -> Scan | None:
+        length = length_of(loader.dataset)
         if not length:
             return None
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         indices = getattr(sampler, "indices", range(length))  # a sampler of a subset has its own
-        key = (type(dataset).__name__, len(indices))
-        if self._may_scan and key not in self.scans:
+        key = self._scan_key(loader, len(indices))
+        if key not in self.scans:
+            reader = SampleReader(loader.dataset, loader.collate_fn, loader.batch_sampler is not None)
+            is_over = functools.partial(self._shortener.effort.patience.has_run_out, f"scan {len(self.scans) + 1}")
+            place = known.place if known else frames.users_place()
+            self.scans[key] = Scan(len(indices), 0, place)
             with contextlib.suppress(Exception):  # its keys are not 0 to N, or the script will meet the error itself
-                self.scans[key] = scan(dataset, indices, known.place if known else frames.users_place())
-        if known:
-            known.scan = self.scans.get(key)
-        return self.scans.get(key)
+                self.scans[key] = scan(reader, indices, place, is_over)
+        return self.scans[key] if self.scans[key].scanned else None
 
 
-class CutShort(StopIteration):
-    """Ends a pass early. A script sees it only if it counts on as many batches as its loader's length."""
+class _Sampler:
+    """Stands in for a loader's sampler."""
 
-
-class _ShortIterator:
-    """Wraps a loader's iterator, and ends when its `Pass` has shown enough. `Loaders` makes one for each pass."""
-
-    def __init__(self, batches: Iterator[Any], this_pass: Pass) -> None:
-        self._batches = batches
-        self._pass = this_pass
-
-    def __iter__(self) -> "_ShortIterator":
-        return self
-
-    def __next__(self) -> Any:
-        if not self._pass.wants_more():
-            raise CutShort
-        try:
-            return next(self._batches)
-        except StopIteration:
-            self._pass.close(is_cut=False)
-            raise
-
-    def __del__(self) -> None:
-        """Close the pass of a loop that counts its batches or breaks off, and so never asks for one more."""
-        if self._pass.is_open and self._pass.batches > 1:
-            self._pass.close(is_cut=False)
-
-    def __len__(self) -> int:
-        return len(self._batches)  # type: ignore[arg-type]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._batches, name)
-
-
-class _WorstCaseSampler:
-    """Stands in for a loader's sampler. It picks the largest samples or, if all are alike and slow, repeats a few."""
-
-    def __init__(self, sampler: Any, scan_of: Callable[[], Scan | None]) -> None:
+    def __init__(self, sampler: Any, start: Callable[[], Iterator[Any]]) -> None:
         self._sampler = sampler
-        self._scan_of = scan_of
+        self._start = start
 
     def __len__(self) -> int:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        found = self._scan_of()
-        sampler = self._sampler
-        is_plain = isinstance(sampler, BatchSampler) or isinstance(getattr(sampler, "sampler", None), BatchSampler)
-        if found and found.rankings:
-            return _largest(sampler, found) if is_plain else _holding_largest(sampler, found)
-        if found and found.is_slow and is_plain:
-            return (_with_few_distinct(batch) for batch in sampler)
-        return iter(sampler)
+        return self._start()
 
 
-def _largest(sampler: Iterable[list[int]], found: Scan) -> Iterator[list[int]]:
-    """Yield batches of the largest samples, after one ordinary batch.
+class _LoadersItems(Items):
+    """What the iterators of both kinds of loader share. A pass that no model takes part in is cut when it is slow."""
 
-    A real run, too, would lay out its memory before it met the worst.
-    """
-    for position, batch in enumerate(sampler):
-        largest = list(found.rankings[position % len(found.rankings)][: len(batch)])
-        is_ordinary = position == 0 and _FEW_BATCHES * len(batch) < found.total
-        yield batch if is_ordinary else _Largest([*largest, *batch[len(largest) :]])
+    def __init__(self, iterator: Any, this_pass: Pass, shortener: Shortener, loaders: Loaders, known: Loader) -> None:
+        self._loaders = loaders
+        self._loader = known
+        self._tracker = shortener.progress.tracker
+        self._first_counts = (self._tracker.model_calls, self._tracker.backwards)
+        self._started_seconds = time.monotonic()
+        self._start_bytes = self._allocated_bytes()
+        super().__init__(iterator, this_pass, shortener)
+
+    def __len__(self) -> int:
+        return len(self._iterator)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_iterator"), name)
+
+    def _fetch(self) -> Any:
+        if self._is_idle():
+            self.this_pass.is_cut = self._shortener.has_left_out = True
+            raise CutShort
+        self._loaders.latest = self._loader
+        self._loaders.in_step.add(self._loader)
+        with self._shortener.reading():
+            return super()._fetch()
+
+    def _is_idle(self) -> bool:
+        if self.this_pass.position < 2 or (self._tracker.model_calls, self._tracker.backwards) != self._first_counts:
+            return False
+        if self.this_pass.is_remote or self._allocated_bytes() > self._start_bytes:
+            return False
+        return self._shortener.effort.is_idle_too_long(self.this_pass, time.monotonic() - self._started_seconds)
+
+    def _allocated_bytes(self) -> int:
+        return self._tracker.meter.allocated_bytes() if self._tracker.is_started else 0
 
 
-def _holding_largest(sampler: Iterable[Any], found: Scan) -> Iterator[Any]:
-    """Yield the sampler's first batch, and then repeat its batch that holds the largest sample.
-
-    A sampler of the script's own groups samples in its own way, so one of its batches is used as it is.
-    """
-    largest = found.rankings[0][0]
-    searched = itertools.islice(sampler, _MAX_BATCHES_SEARCHED)
-    worst = next((batch for batch in searched if _holds(batch, largest)), None)
-    return (batch if worst is None or position == 0 else worst for position, batch in enumerate(sampler))
+class _StreamedBatches(_LoadersItems, StreamItems):
+    """The batches of an `IterableDataset`."""
 
 
-def _holds(batch: Any, index: int) -> bool:
-    """Whether the batch has that sample. A loader that makes no batches gives single indices."""
-    return index in (batch if isinstance(batch, Iterable) else [batch])
+class _IndexedBatches(_LoadersItems):
+    """The batches of a data set with indices. The worst come early, and again after each stretch that is left out."""
 
+    _worst_given = 0
+    _first_round = 0  # since the start, or since some were left out
 
-def _with_few_distinct(batch: list[int]) -> "_Repeating":
-    repeated = itertools.cycle(batch[:_DISTINCT_SAMPLES])
-    return _Repeating(itertools.islice(repeated, len(batch)))
+    def leave_out(self, count: int) -> int:
+        self._loader.batches.is_shortened = True
+        self._first_round = self.this_pass.rounds.count
+        return super().leave_out(count)
 
+    def _fetch(self) -> Any:
+        this_pass, batches = self.this_pass, self._loader.batches
+        is_last = this_pass.position + 1 == this_pass.length
+        is_worst = self._wants_worst() and (not is_last or this_pass.owes_largest or not this_pass.position)
+        batches.wish = Wish.WORST if is_worst else Wish.LAST if is_last and self._unread else Wish.OWN
+        batch = super()._fetch()
+        self._worst_given += is_worst
+        this_pass.has_known_sizes = batches.worst_count > 0
+        this_pass.gave_largest = is_worst and this_pass.has_known_sizes
+        this_pass.owes_largest = this_pass.has_known_sizes and self._worst_given < self._worst_owed()
+        return batch
 
-class _Repeating(list[int]):
-    """Indices that repeat, of samples that need only be loaded once."""
+    def _worst_owed(self) -> int:
+        has_worker = hasattr(self._iterator, "_workers") or not hasattr(self._iterator, "_dataset_fetcher")
+        is_delayed = has_worker and self._loader.passes == 1
+        return self._loader.batches.worst_count + (_PREFETCHED_BATCHES if is_delayed else 0)
 
-
-class _Largest(list[int]):
-    """Indices that the script would not have put together, the largest sample first."""
-
-
-def _fetch(fetch: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
-    """Load one batch. If the largest samples cannot be collated together, the very largest is repeated instead."""
-    if isinstance(indices, _Largest):
-        with contextlib.suppress(RuntimeError, ValueError):
-            return fetch(fetcher, list(indices))
-        indices = _Repeating(indices[:1] * len(indices))  # the script only ever batches samples of one shape
-    if not isinstance(indices, _Repeating):
-        return fetch(fetcher, indices)
-    loaded = {index: fetcher.dataset[index] for index in set(indices)}
-    return fetcher.collate_fn([copy.deepcopy(loaded[index]) for index in indices])  # collating may change a sample
+    def _wants_worst(self) -> bool:
+        this_pass = self.this_pass
+        if not this_pass.position:  # a real run, too, would lay out its memory before it met the worst
+            return self._loader.passes > 1 or (this_pass.length or _FEW_BATCHES + 1) <= _FEW_BATCHES
+        rounds = this_pass.rounds.count
+        is_due = rounds - self._first_round < STEADY_STEPS or rounds % _WORST_EVERY == 0
+        is_training = self._tracker.backwards > self._first_counts[1]
+        return this_pass.has_known_sizes and (this_pass.owes_largest or (is_training and is_due))
 
 
 def _start_few_workers(start: Callable[[Any], Iterator[Any]], loader: Any) -> Iterator[Any]:
-    """Start a loader without its workers, which would each load batches that are never used.
+    """Start a loader without its workers, which would each load batches that are never used, and without pinning.
 
-    One stays where the data may depend on there being any.
+    One worker stays where the data may depend on there being any.
     """
-    count = loader.num_workers
+    settings = loader.num_workers, loader.pin_memory
     needs_one = isinstance(loader.dataset, IterableDataset) or loader.timeout or _is_users(loader.worker_init_fn)
-    loader.num_workers = min(count, 1 if needs_one else 0)
+    loader.num_workers, loader.pin_memory = min(loader.num_workers, 1 if needs_one else 0), False
     try:
         return start(loader)
     finally:
-        loader.num_workers = count
+        loader.num_workers, loader.pin_memory = settings
+
+
+def _is_started_by_user() -> bool:
+    for frame in frames.live_stack(sys._getframe()):
+        origin = frames.origin_of(frame["filename"])
+        if origin <= frames.LIBRARY and not frames.short_path(frame["filename"]).startswith(_PASSING_LIBRARIES):
+            return origin == frames.USER
+    return False
 
 
 def _users_lines(batch: int | None) -> Iterator[LoaderLine]:
@@ -243,10 +305,3 @@ def _class_with_iter(loader: Any) -> type:
 def _is_users(function: Any) -> bool:
     code = getattr(getattr(function, "func", function), "__code__", None)
     return bool(code) and frames.origin_of(code.co_filename) == frames.USER  # type: ignore[union-attr]
-
-
-def _length(value: Any) -> int | None:
-    try:
-        return len(value)
-    except (TypeError, NotImplementedError):
-        return None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from oomdoc.jobs.settings.switches import Switch
 from oomdoc.record.options import Options
 from oomdoc.system.frames import Place
+from oomdoc.system.units import Shape
 from oomdoc.watcher.case import LargeSample
 
 
@@ -21,6 +22,17 @@ class ScriptOptions(Options):
     effective_batch: int | None = None  # that the script's own accumulation has to keep
 
 
+ScanKey = tuple[str, int, int]  # a data set's class, its length, and how many such came before it
+
+
+class Ranking(NamedTuple):
+    """The sizes of one part of the samples, such as their pictures."""
+
+    shapes: Mapping[int, Shape]  # by index, largest first
+    seeds: Mapping[int, int]  # under which each had that shape
+    extremes: tuple[int, ...]  # the index of the longest along each axis that varies
+
+
 @dataclass(frozen=True)
 class Scan:
     """The sizes of a data set's samples."""
@@ -28,9 +40,11 @@ class Scan:
     total: int
     scanned: int
     place: Place | None = None  # of its loader
-    rankings: tuple[tuple[int, ...], ...] = ()  # for each part of a sample that varies: indices, largest first
+    rankings: tuple[Ranking, ...] = ()  # for each part that varies
     outlier: LargeSample | None = None
     is_slow: bool = False
+    varies_slightly: bool = False  # only in parts such as the boxes beside a picture
+    may_have_larger: bool = False  # among those that were not scanned
 
 
 @dataclass(frozen=True)
@@ -75,7 +89,7 @@ class ScriptPlan:
     batch_knob: Switch | None = None
     turns_batch: bool = True  # false where --vary has put another setting in the batch's place
     size_knob: Switch | None = None
-    scans: Mapping[tuple[str, int], Scan] = field(default_factory=dict)  # by a data set's class and length
+    scans: Mapping[ScanKey, Scan] = field(default_factory=dict)
     shared_start: SharedStart = SharedStart()
     input_shapes: tuple[tuple[int, ...], ...] = ()  # of the tensors in the trained model's largest call
     input_bytes: int = 0
@@ -86,6 +100,12 @@ class ScriptPlan:
     optimizer_place: Place | None = None
     loading_place: Place | None = None  # of its `from_pretrained`
     has_adapters: bool = False
+    has_later_steps: bool = False  # the command goes on to other work that could use the GPU
+    trains: bool = True
+    validates: bool = False
+    # Where the job raised an excused error when it was followed. Empty if it raised none, and None until then.
+    last_error: Place | None = None
+    limits: Mapping[str, int] | None = None  # a baseline's: see `Patience`
     ranks: int = 1  # that the trial stood for
 
     @property

@@ -1,127 +1,211 @@
-"""Find a data set's largest samples, in a bounded time."""
+"""Find a data set's largest samples, as they are after collating, in a bounded time."""
 
+import contextlib
+import copy
+import itertools
 import math
 import random
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch.utils.data import TensorDataset
+import numpy
+import torch
+from torch.utils.data import TensorDataset, default_collate, default_convert
 
-from oomdoc.jobs.command.plan import Scan
+from oomdoc.jobs.command.plan import Ranking, Scan
+from oomdoc.jobs.shortening.sizes import shapes_in
 from oomdoc.system.frames import Place
+from oomdoc.system.units import Shape
 from oomdoc.watcher.case import LargeSample
 
 # All of these are judgements. The times trade the user's wait against the chance of missing the largest sample.
 SCAN_SECONDS = 15  # for one data set
 _UNIFORM_SECONDS = 2  # where all samples so far are alike, and there is no hope of reading the rest
+_LEAST_DRAWS = 256  # a smaller set is read again, since a size may be drawn at random. One of 2% is then met
+_REDRAWS = 8  # of an outlier, to see whether its size is its own
 _SLOW_SECONDS = 0.0005  # a sample. Above it, trials repeat a few samples in place of loading a whole batch
 _MAX_RANKED = 1 << 16  # indices in a ranking: enough to fill a batch, and few enough to send to every trial
 _MAX_PARTS = 3  # rankings that are kept, since each costs every trial a batch
-_MAX_DEPTH = 4  # of containers within a sample
-_MAX_FIELDS = 16  # a longer list is taken for a sequence, not for a sample's fields
-_MAX_NAME_CHARACTERS = 256  # about the longest that a file's name can be
 _LEAST_OUTLIER_RATIO = 2  # to the median sample, for the report to name one
 _SLIGHT_SHARE = 0.01  # of a sample's elements. A part that stays under it is named only at the next ratio
 _LEAST_SLIGHT_PARTS_RATIO = 50
 
-Shape = tuple[int, ...]
+_UNCOLLATED = "uncollated"  # begins the name of a part as it is before collating
+# From the draws so far, the seconds that they took and the seconds that are allowed, to whether to stop.
+IsOver = Callable[[int, float, float], bool]
 
 
-class _PartSize(NamedTuple):
-    """The size of one part of one sample. These sort by their elements."""
+class _Draw(NamedTuple):
+    """The size of one part of one sample, when it is loaded under one seed. These sort by their elements."""
 
     elements: int
     sample_index: int
+    seed: int
     shape: Shape
 
 
-def scan(dataset: Any, indices: Sequence[int], place: Place | None) -> Scan:
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def own_random_numbers() -> Iterator[None]:
+    """A context after which the job's random numbers go on as if it had not been."""
+    states = random.getstate(), numpy.random.get_state(), torch.default_generator.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+        torch.default_generator.set_state(states[2])
+
+
+class SampleReader:
+    """Gives the shapes that one sample has in a batch of its own."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], makes_batches: bool) -> None:
+        self._dataset = dataset
+        self._collate = collate
+        self._makes_batches = makes_batches
+        # Of a sample, in the batch that is collated. Mixup needs two, and with 0 the sample is taken as it is.
+        self._copies = 0 if collate in (default_collate, default_convert) else 1
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether all samples are known to be alike, without reading any."""
+        return type(self._dataset) is TensorDataset and not self._copies
+
+    def shapes(self, index: Any, seed: int | None = None) -> list[tuple[str, Shape]]:
+        if seed is not None:
+            seed_host(seed)
+        sample = self._dataset[index]
+        while self._copies:
+            if seed is not None:  # again, so that a whole batch can be collated with the same draw
+                seed_host(seed)
+            try:
+                return [*self._collated_shapes(sample), *shapes_in(sample, _UNCOLLATED)]
+            except Exception:
+                self._copies = 2 if self._copies == 1 else 0
+        return list(shapes_in(sample))
+
+    def _collated_shapes(self, sample: Any) -> list[tuple[str, Shape]]:
+        copies = [copy.deepcopy(sample) for _ in range(self._copies)]  # collating may change a sample
+        if not self._makes_batches:
+            return list(shapes_in(self._collate(copies[0])))
+        shapes = shapes_in(self._collate(copies))
+        return [(name, shape[1:] if shape[:1] == (self._copies,) else shape) for name, shape in shapes]
+
+
+def scan(reader: SampleReader, indices: Sequence[int], place: Place | None, is_over: IsOver) -> Scan:
     """Rank the samples by size. They are read in a seeded random order, so that a part stands for the whole."""
-    if type(dataset) is TensorDataset:
-        return Scan(len(indices), len(indices), place)
-    parts: dict[str, list[_PartSize]] = defaultdict(list)
-    started = time.monotonic()
-    scanned = 0
-    varies = False
-    for index in _shuffled(indices):
-        for name, shape in _shapes(dataset[index]):
-            parts[name].append(_PartSize(math.prod(shape), index, shape))
-            if shape != parts[name][0].shape:
-                varies = True
-        scanned += 1
-        seconds = time.monotonic() - started
-        is_hopeless = seconds > _UNIFORM_SECONDS and seconds / scanned * len(indices) > SCAN_SECONDS
-        if seconds > SCAN_SECONDS or (is_hopeless and not varies):
-            break
-    ranked = [sorted(sizes, reverse=True) for sizes in parts.values() if min(sizes).elements < max(sizes).elements]
-    ranked.sort(key=lambda sizes: -_outlier(sizes, len(indices), place).ratio)
-    rankings = dict.fromkeys(_ranking(sizes) for sizes in ranked)
-    usual_elements = sum(sorted(sizes)[len(sizes) // 2].elements for sizes in parts.values())
-    outliers = (_outlier(sizes, len(indices), place) for sizes in ranked)
+    total = len(indices)
+    if reader.is_uniform:
+        return Scan(total, total, place)
+    with own_random_numbers():
+        started_seconds = time.monotonic()
+        all_parts, draws = _draws(reader, indices, is_over)
+        parts = [part for name, part in all_parts.items() if not name.startswith(_UNCOLLATED)]
+        is_slow = time.monotonic() - started_seconds > _SLOW_SECONDS * draws
+        usual_elements = sum(sorted(part)[len(part) // 2].elements for part in parts)
+        varying = [sorted(part, reverse=True) for part in parts if _varies(part)]
+        varying.sort(key=lambda part: (_is_slight(part[0], usual_elements), -_ratio(part)))
+        outlier = next((part for part in varying if _is_outlier(part, usual_elements, reader)), None)
+    # Collating may pad along two axes and then flatten them, as into patches.
+    padded = [part for name, part in all_parts.items() if name.startswith(_UNCOLLATED) and len(_varying_axes(part)) > 1]
+    ranked = [*varying, *(sorted(part, reverse=True) for part in padded if varying)]
+    rankings = {(*ranking.extremes[1:], *ranking.shapes): ranking for ranking in map(_ranking, ranked)}
+    notable = [part for part in varying if not _is_slight(part[0], usual_elements)]
     return Scan(
-        total=len(indices),
-        scanned=scanned,
+        total=total,
+        scanned=min(draws, total),
         place=place,
-        rankings=tuple(rankings)[:_MAX_PARTS],
-        outlier=next((outlier for outlier in outliers if _is_notable(outlier, usual_elements)), None),
-        is_slow=time.monotonic() - started > _SLOW_SECONDS * scanned,
+        rankings=tuple(rankings.values())[:_MAX_PARTS],
+        outlier=_large_sample(outlier, total, place) if outlier else None,
+        is_slow=is_slow,
+        varies_slightly=not notable,
+        may_have_larger=draws < total and any(map(_has_lone_extreme, notable)),
     )
 
 
+def _draws(reader: SampleReader, indices: Sequence[int], is_over: IsOver) -> tuple[dict[str, list[_Draw]], int]:
+    """The sizes of each part, and how many samples were loaded for them."""
+    parts: dict[str, list[_Draw]] = defaultdict(list)
+    started_seconds = time.monotonic()
+    varies = False
+    count = 0
+    for index in itertools.islice(_shuffled(indices), max(len(indices), _LEAST_DRAWS)):
+        for name, shape in reader.shapes(index, seed=count):
+            parts[name].append(_Draw(math.prod(shape), index, count, shape))
+            varies = varies or (shape != parts[name][0].shape and not name.startswith(_UNCOLLATED))
+        count += 1
+        seconds = time.monotonic() - started_seconds
+        is_hopeless = not varies and seconds / count * len(indices) > SCAN_SECONDS
+        if is_over(count, seconds, _UNIFORM_SECONDS if is_hopeless or count >= len(indices) else SCAN_SECONDS):
+            break
+    return parts, count
+
+
 def _shuffled(indices: Sequence[int]) -> Iterator[int]:
-    """Yield the indices out of order, by a stride that visits each once. There may be billions, so no list is made."""
+    """Yield the indices out of order, over and over, by a stride. There may be billions, so no list is made."""
     count = len(indices)
     generator = random.Random(0)
     stride = generator.randrange(1, count + 1)
     while math.gcd(stride, count) != 1:
         stride = generator.randrange(1, count + 1)
-    return (int(indices[position * stride % count]) for position in range(count))
+    return (int(indices[position * stride % count]) for position in itertools.count())
 
 
-def _ranking(largest_first: list[_PartSize]) -> tuple[int, ...]:
-    return tuple(size.sample_index for size in largest_first[:_MAX_RANKED])
+def _varies(part: list[_Draw]) -> bool:
+    return any(draw.shape != part[0].shape for draw in part)
 
 
-def _outlier(largest_first: list[_PartSize], total: int, place: Place | None) -> LargeSample:
+def _varying_axes(part: list[_Draw]) -> list[int]:
+    axes = range(min(len(draw.shape) for draw in part))
+    return [axis for axis in axes if any(draw.shape[axis] != part[0].shape[axis] for draw in part)]
+
+
+def _ranking(largest_first: list[_Draw]) -> Ranking:
+    """Each sample counts with its largest draw. Padding takes a batch to the longest along each axis."""
+    extremes = [max(largest_first, key=lambda draw: draw.shape[axis]) for axis in _varying_axes(largest_first)]
+    best: dict[int, _Draw] = {}
+    for draw in largest_first[:_MAX_RANKED]:
+        best.setdefault(draw.sample_index, draw)
+    best.update({draw.sample_index: draw for draw in extremes if draw.sample_index != largest_first[0].sample_index})
+    return Ranking(
+        shapes={index: draw.shape for index, draw in best.items()},
+        seeds={index: draw.seed for index, draw in best.items()},
+        extremes=tuple(dict.fromkeys(draw.sample_index for draw in extremes)),
+    )
+
+
+def _has_lone_extreme(part: list[_Draw]) -> bool:
+    """Whether only one sample is as long as the longest, along some axis. A limit would have been met by several."""
+    sides = ([draw.shape[axis] for draw in part] for axis in _varying_axes(part))
+    return any(lengths.count(max(lengths)) == 1 for lengths in sides)
+
+
+def _ratio(largest_first: list[_Draw]) -> float:
+    return largest_first[0].elements / max(1, largest_first[len(largest_first) // 2].elements)
+
+
+def _is_slight(largest: _Draw, usual_elements: int) -> bool:
+    return largest.elements < _SLIGHT_SHARE * usual_elements
+
+
+def _is_outlier(largest_first: list[_Draw], usual_elements: int, reader: SampleReader) -> bool:
+    """Whether to name its largest. A few more boxes beside a whole picture change nothing, though thousands may."""
     largest = largest_first[0]
-    median = largest_first[len(largest_first) // 2]
-    ratio = largest.elements / max(1, median.elements)
-    return LargeSample(largest.sample_index, total, largest.shape, median.shape, ratio, place)
+    least_ratio = _LEAST_SLIGHT_PARTS_RATIO if _is_slight(largest, usual_elements) else _LEAST_OUTLIER_RATIO
+    if _ratio(largest_first) < least_ratio:
+        return False
+    redrawn = (dict(reader.shapes(largest.sample_index, seed)).values() for seed in range(_REDRAWS))
+    return all(largest.shape in shapes for shapes in redrawn)
 
 
-def _is_notable(outlier: LargeSample, usual_elements: int) -> bool:
-    """Whether to name it. A few more boxes beside a whole picture change nothing, though thousands may."""
-    is_slight_part = math.prod(outlier.shape) < _SLIGHT_SHARE * usual_elements
-    return outlier.ratio >= (_LEAST_SLIGHT_PARTS_RATIO if is_slight_part else _LEAST_OUTLIER_RATIO)
-
-
-def _shapes(sample: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Shape]]:
-    """Each part of a sample that has a size: an array, a picture, a text or a list."""
-    shape = getattr(sample, "shape", None)
-    if isinstance(shape, tuple):
-        yield name, tuple(shape)
-    elif hasattr(sample, "getbands"):  # a PIL image
-        yield name, (sample.height, sample.width)
-    elif isinstance(sample, str):
-        if " " in sample or len(sample) > _MAX_NAME_CHARACTERS:  # a text, not a file's name
-            yield name, (len(sample),)
-    elif isinstance(sample, tuple | list) and depth and _is_sequence(sample):
-        yield name, (len(sample),)
-    elif depth < _MAX_DEPTH:
-        for key, part in _fields(sample):
-            yield from _shapes(part, f"{name}.{key}", depth + 1)
-
-
-def _is_sequence(values: Sequence[Any]) -> bool:
-    """Whether a list is one part, such as a text's tokens, as opposed to several fields."""
-    return len(values) > _MAX_FIELDS or all(isinstance(value, int | float | str) for value in values)
-
-
-def _fields(sample: Any) -> list[tuple[Any, Any]]:
-    if isinstance(sample, tuple | list):
-        return [("", sample)] if _is_sequence(sample) else list(enumerate(sample))
-    if isinstance(sample, Mapping):
-        return list(sample.items())
-    return list(sample.to_dict().items() if hasattr(sample, "to_dict") else getattr(sample, "__dict__", {}).items())
+def _large_sample(largest_first: list[_Draw], total: int, place: Place | None) -> LargeSample:
+    largest, median = largest_first[0], largest_first[len(largest_first) // 2]
+    return LargeSample(largest.sample_index, total, largest.shape, median.shape, _ratio(largest_first), place)

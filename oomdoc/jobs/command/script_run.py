@@ -1,26 +1,33 @@
-"""One trial of a script: with its settings overridden, its fixes applied and its loaders cut short."""
+"""One trial of a script: with its settings overridden, its fixes applied and its loops shortened."""
 
 import dataclasses
 import json
 import os
 import random
 import sys
+import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch.compiler import is_dynamo_compiling
+
 from oomdoc.compat import cuda
+from oomdoc.compat.threads import wait_for_threads
 from oomdoc.engines.virtual import ranks
+from oomdoc.jobs.command import saving
 from oomdoc.jobs.command.coverage import coverage_of
 from oomdoc.jobs.command.execution import run_module, run_statements
 from oomdoc.jobs.command.fix_points import FixPoints
 from oomdoc.jobs.command.frameworks import follow_frameworks
-from oomdoc.jobs.command.loaders import CutShort, Loaders
+from oomdoc.jobs.command.loaders import Loaders
 from oomdoc.jobs.command.magics import left_out_notes
 from oomdoc.jobs.command.main_model import MainModel
-from oomdoc.jobs.command.passes import Passes
+from oomdoc.jobs.command.micro_batches import TrainersMicroBatches
 from oomdoc.jobs.command.plan import Readings, ScriptOptions, ScriptPlan
+from oomdoc.jobs.command.route_end import RouteEnd
 from oomdoc.jobs.command.shared_start import StartFinder
 from oomdoc.jobs.command.statements import Statement
 from oomdoc.jobs.job import RunSummary, TrialContext
@@ -32,12 +39,19 @@ from oomdoc.jobs.plan import Plan
 from oomdoc.jobs.settings.overrides import Overrides
 from oomdoc.jobs.settings.reading import FilesRead, follow_parsers, keep_parsers_messages
 from oomdoc.jobs.settings.switches import Switch, number_in
+from oomdoc.jobs.shortening.effort import Effort
+from oomdoc.jobs.shortening.route import Patience
+from oomdoc.jobs.shortening.shortener import Shortener
+from oomdoc.jobs.stop_rule import AFFORDABLE_STEPS
+from oomdoc.jobs.tracing import hooks
+from oomdoc.jobs.tracing.branches import Branches
+from oomdoc.jobs.tracing.rest import rest_of_job
 from oomdoc.record.outcome_kinds import MODEL
+from oomdoc.record.schema import Moment, Unseen
 from oomdoc.system import frames
+from oomdoc.system.frames import Place
 from oomdoc.watcher import failures
 
-# What a script may raise only because its epoch was shorter than its loader's length.
-_SHORT_EPOCH_ERRORS = (StopIteration, ValueError, IndexError, ZeroDivisionError, AssertionError, UnboundLocalError)
 _KEPT_BATCH_SHARE = 0.7  # accumulation that does nothing leaves half the effective batch at most
 
 
@@ -56,7 +70,7 @@ class ReadyScript:
 class ScriptRun:
     """Runs a script for one trial: its `JobRun`. Making it patches the process, which is thrown away afterwards.
 
-    `LoadedScript.start` makes it. The trial calls `run`, then `excuse` if there was an error, and then `summary`.
+    `LoadedScript.start` makes it. The trial calls `run`, then `is_excused` if there was an error, and then `summary`.
     Without a plan it explores the script, and its summary has the plan for the other trials.
     """
 
@@ -72,9 +86,18 @@ class ScriptRun:
         self._start_finder: StartFinder | None = None
         self._points = FixPoints(tracker, plan.model if plan else "")
         self._main_model = MainModel(tracker, self._points, is_planning=not plan)
-        self._passes = Passes(context.stop_rule)
-        self._loaders = Loaders(self._passes, self._script_plan.scans if self._script_plan else None)
-        tracker.listeners += [self._points, self._main_model, self._passes]
+        patience = Patience(self._script_plan.limits if self._script_plan else None)
+        effort = Effort(context.route, patience, context.options.timeout_seconds)
+        self._shortener = Shortener(tracker, effort, give_up=context.trial.end)
+        self._loaders = Loaders(self._shortener, self._script_plan.scans if self._script_plan else {})
+        self._branches = Branches(self._shortener.live_rounds)
+        self._route_end = RouteEnd(context.route, self._shortener, context.figures, context.trial.end)
+        tracker.listeners += [self._points, self._main_model, self._shortener.progress, self._shortener, self._loaders]
+        tracker.listeners.append(self._route_end)  # last, since it may end the trial
+
+    @property
+    def has_shown_enough(self) -> bool:
+        return self._route_end.has_shown_enough
 
     @property
     def name(self) -> str:
@@ -92,6 +115,7 @@ class ScriptRun:
         if not plan:
             self._starter.search_children(program, context.hand_over, self._has_called_model)
         follow_frameworks(self._overridden, self._switches, self._loaders)
+        TrainersMicroBatches(self._shortener.progress)
         if plan:
             for fix in self._context.fixes:
                 assert isinstance(options, ScriptOptions)
@@ -100,10 +124,14 @@ class ScriptRun:
         keep_parsers_messages()
         forks.fork_until_cuda_starts()
         cuda.when_started(self._on_cuda)
+        hooks.loops, hooks.branches, hooks.is_compiling = self._shortener, self._branches, is_dynamo_compiling
+        saving.has_trained = lambda: context.tracker.backwards > 0
+        torch.serialization.add_safe_globals([int, float])  # as which a traced number is saved
         try:
             run_statements(self._statements_to_run(), self._script.namespace)
             if program.kind == MODULE:
                 run_module(program.target)
+            wait_for_threads()
         except SystemExit as error:
             if error.code:
                 raise
@@ -112,31 +140,57 @@ class ScriptRun:
             if child:
                 context.hand_over(child)
 
-    def excuse(self, error: BaseException) -> str | None:
-        if isinstance(error, CutShort) or isinstance(error.__cause__, CutShort):
-            return "the script asked its loader for one more batch"
-        plan, latest = self._context.plan, self._passes.latest
-        is_expected = not plan or plan.stop_point.ends_in_error
-        is_after_cut = latest and latest.is_cut and self._context.stop_rule.steps
-        if is_expected and is_after_cut and isinstance(error, _SHORT_EPOCH_ERRORS) and failures.kind_of(error) == MODEL:
-            return failures.describe(error).splitlines()[0]
-        return None
+    def is_excused(self, error: BaseException) -> bool:
+        """Whether the job has trained well, and then failed where a trial's own doing may be the cause.
 
-    def summary(self, has_finished: bool, excuse: str | None) -> RunSummary:
-        loader = self._loaders.main_loader()
-        coverage = coverage_of(self._passes, self._loaders, has_finished, excuse)
-        if not self._starter.is_only_launched(self._script.command):
-            rest = f"anything that the command runs after {os.path.basename(self.name)}"
-            coverage = dataclasses.replace(coverage, missed=(*coverage.missed, rest))
+        Under another batch or a fix, that is only where it also failed as it is. Anything else is a refusal.
+        """
+        is_late = self._shortener.has_left_out or self._route_end.steps > AFFORDABLE_STEPS
+        if not is_late or not self.has_shown_enough or failures.kind_of(error) != MODEL:
+            return False
+        expected = self._script_plan.last_error if self._script_plan else None
+        return expected is None or expected == _place_of(error)
+
+    def summary(self, has_finished: bool, error: BaseException | None) -> RunSummary:
+        context, loader = self._context, self._loaders.main_loader()
+        excused = error if error and self.is_excused(error) else None
+        failed_at = self._moment_of(error) if error and not excused else None
+        unreached = [] if failed_at else self._unreached(has_finished, excused)
+        known_scans = self._script_plan.scans if self._script_plan else {}
+        context.tracker.read_peaks()
         return RunSummary(
-            plan=None if self._context.plan else self._new_plan(has_finished, ends_in_error=bool(excuse)),
-            coverage=coverage,
+            plan=None if context.plan else self._new_plan(),
+            coverage=coverage_of(self._shortener, self._loaders, context.route, has_finished, unreached, failed_at),
+            scans={key: scan for key, scan in self._loaders.scans.items() if key not in known_scans},
+            last_error=_place_of(excused) if excused else None,
             input_bytes=self._main_model.input_bytes,
             input_shapes=self._main_model.input_shapes,
             loader_batch=loader.batch if loader else None,
             why_invalid=self._why_invalid(),
             notes=tuple(left_out_notes()),
         )
+
+    def _moment_of(self, error: BaseException) -> Moment:
+        stack = frames.stack_of(failures.out_of_memory_in(error) or error)
+        lines = tuple((frames.origin_of(frame["filename"]), frame["filename"], frame["line"]) for frame in stack)
+        return self._shortener.progress.moment(lines)
+
+    def _unreached(self, has_finished: bool, excused: BaseException | None) -> list[Unseen]:
+        """The parts of the user's code that could use the GPU, and were not run."""
+        if has_finished:
+            shortened = {history for history in self._shortener.histories.values() if history.is_shortened}
+            unreached = self._branches.unseen(set(shortened))
+        elif excused:
+            cause = excused.__context__ if isinstance(excused, SystemExit) else None  # as when Hydra exits
+            error = failures.describe(cause or excused).splitlines()[0]
+            unreached = [Unseen(f"what follows an error, which the trial may have caused: {error}")]
+            unreached += rest_of_job(frames.stack_of(excused))[:-1]
+        else:
+            frame = sys._current_frames().get(threading.main_thread().ident or 0)
+            unreached = [*rest_of_job(frames.live_stack(frame)), *self._branches.unseen(None)]
+        if self._script_plan and self._script_plan.has_later_steps:
+            unreached.append(Unseen(f"what the command runs after {os.path.basename(self.name)}"))
+        return unreached
 
     def _has_called_model(self) -> bool:
         tracker = self._context.tracker
@@ -167,8 +221,8 @@ class ScriptRun:
 
     def _why_invalid(self) -> str | None:
         """Why this run does not stand for the job that was planned, if it does not."""
-        plan, script = self._context.plan, self._script_plan
-        if plan and plan.stop_point.trains and not self._context.stop_rule.steps:
+        script = self._script_plan
+        if script and script.trains and not self._route_end.steps:
             return "The script took no training step."
         effective_batch = getattr(self._context.options, "effective_batch", None)
         if script and script.batch_knob and effective_batch:
@@ -177,7 +231,7 @@ class ScriptRun:
                 return "The script's own accumulation does not keep the effective batch."
         return None
 
-    def _new_plan(self, has_finished: bool, ends_in_error: bool) -> Plan:
+    def _new_plan(self) -> Plan:
         assert self._start_finder
         model, tracker = self._main_model, self._context.tracker
         loader = self._loaders.main_loader()
@@ -196,6 +250,8 @@ class ScriptRun:
             loading_place=load.place if load else None,
             has_adapters=model.has_adapters,
             optimizer_place=model.optimizer_place,
+            has_later_steps=self._starter.has_later_steps(self._script.command),
+            trains=self._route_end.steps > 0,
             ranks=ranks.simulated_ranks(),
         )
         return dataclasses.replace(
@@ -203,7 +259,6 @@ class ScriptRun:
             pretrained=("transformers", json.dumps(load.source, ensure_ascii=False)) if load else None,
             uses_autocast=tracker.uses_autocast,
             uses_checkpointing=tracker.uses_checkpointing,
-            stop_point=self._context.stop_rule.stop_point(has_finished, ends_in_error),
             script=script,
         )
 
@@ -226,3 +281,7 @@ class ScriptRun:
             earlier_files=self._starter.earlier_files(script.command),
             passes_arguments=self._starter.passes_arguments(script.command),
         )
+
+
+def _place_of(error: BaseException) -> Place:
+    return frames.location(frames.telling_frame(frames.stack_of(error)))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from oomdoc.jobs.command.magics import as_python
+from oomdoc.jobs.tracing import rewriting
 from oomdoc.system.errors import UsageError
 from oomdoc.system.files import decode
 from oomdoc.system.sources import read_source
@@ -52,7 +53,8 @@ def statements_in(sources: Mapping[str, str]) -> list[Statement]:
     statements = []
     flags = 0  # of the `__future__` imports so far
     for filename, source in sources.items():
-        for node in ast.parse(source, filename).body:
+        tree = ast.parse(source, filename)
+        for node in (rewriting.rewritten(tree, filename) if rewriting.is_on else tree).body:
             if isinstance(node, ast.ImportFrom) and node.module == "__future__":
                 for alias in node.names:
                     flags |= getattr(getattr(__future__, alias.name, None), "compiler_flag", 0)

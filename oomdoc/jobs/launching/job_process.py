@@ -27,6 +27,7 @@ from oomdoc.system.files import write_atomically
 
 _POLL_SECONDS = 0.02
 _WAITING_SECONDS = 0.5
+_LATER_STEPS_SECONDS = 10  # a judgement: a command that only tidies up after its job has ended by then
 _NEEDS_ITS_PARENT = "--multiprocessing-fork"  # such a child reads its work from a pipe, so no trial can take its place
 _NOTHING_ON_GPU = "None of its Python processes put anything on the GPU."
 # These belong to one worker or trial, and so are not taken over from the process that it stands in for.
@@ -68,6 +69,7 @@ class JobSearch:
     card: Card | None
     wanted: JobProcess | None = None
     is_job: bool = False
+    passes_job: bool = False  # the wanted process ends at once, and any that later turns to torch reports
     keeps_off_card: bool = False  # a process that starts CUDA is ended, since nothing is yet known of a real card
     folder: Path = field(default_factory=lambda: Path(tempfile.mkdtemp(prefix="search-")))
     started_at: float = field(default_factory=time.time)
@@ -88,11 +90,7 @@ class JobSearch:
 
     def start(self, command: Command, environment: Mapping[str, str], folder: str) -> JobProcess:
         """Run a command until its job reports. Raises `MeasureError` if it ends first."""
-        environment = {**environment, **_own_variables(), **self.variables(command)}
-        try:
-            process = subprocess.Popen(command.words, env=environment, cwd=folder)
-        except OSError as error:
-            raise MeasureError(f"Cannot start {command.words[0]}: {error.strerror}. Check the command.") from None
+        process = self._launch(command, environment, folder)
         while not self.found() and self._is_running(process):
             time.sleep(_POLL_SECONDS)
         if job := self.fallback():
@@ -102,9 +100,26 @@ class JobSearch:
         missed = f"It did not start {self.wanted.program.name} this time." if self.wanted else _NOTHING_ON_GPU
         raise MeasureError(f"The command has ended. {missed}")
 
+    def goes_on_after_job(self, command: Command, environment: Mapping[str, str], folder: str) -> bool:
+        """Run a command that `passes_job`. One that then fails, or does not end, is taken to have more to do."""
+        process = self._launch(command, environment, folder)
+        passed = self.folder / "passed"
+        while not self.found() and self._is_running(process):
+            if passed.exists() and time.time() - passed.stat().st_mtime > _LATER_STEPS_SECONDS:
+                return True
+            time.sleep(_POLL_SECONDS)
+        return bool(self.found() or process.returncode)
+
     def call_off(self) -> None:
         """Let every process run on, since the trial has proved to be the job itself."""
         (self.folder / "called-off").touch()
+
+    def _launch(self, command: Command, environment: Mapping[str, str], folder: str) -> "subprocess.Popen[bytes]":
+        environment = {**environment, **_own_variables(), **self.variables(command)}
+        try:
+            return subprocess.Popen(command.words, env=environment, cwd=folder)
+        except OSError as error:
+            raise MeasureError(f"Cannot start {command.words[0]}: {error.strerror}. Check the command.") from None
 
     def _is_running(self, process: "subprocess.Popen[bytes]") -> bool:
         status = process.poll()
@@ -126,6 +141,9 @@ class JobSearch:
             identity=self.count_start(program),
         )
         if self.wanted and self.wanted.identity == this.identity:
+            if self.passes_job:
+                (self.folder / "passed").touch()
+                os._exit(0)
             self._stop_as_job(this)
         after_torch_import(lambda: self._on_torch(this))
         execute_as_python(program)
@@ -147,6 +165,9 @@ class JobSearch:
         from oomdoc.compat import cuda
         from oomdoc.jobs.launching.first_use import FirstUse
 
+        if self.passes_job:
+            self._stop_if_later(this)
+            cuda.when_started(lambda: self._stop_if_later(this))
         self.engine.prepare()
         self.engine.insert(self.card)
         ranks.connect()
@@ -154,6 +175,10 @@ class JobSearch:
             cuda.when_started(lambda: os._exit(1))
         elif not (self.wanted or self.is_job or _NEEDS_ITS_PARENT in this.program.arguments):
             FirstUse(lambda name: self._report(name, this), lambda: self._stop_as_job(this))
+
+    def _stop_if_later(self, this: JobProcess) -> None:
+        if (self.folder / "passed").exists():
+            self._stop_as_job(this)
 
     def _stop_as_job(self, this: JobProcess) -> None:
         """Report, and wait to be killed. Meanwhile the command neither goes on nor clears up what the job needs."""

@@ -123,6 +123,13 @@ class Starter:
             return _MARKER in marked.program.arguments and len(marked.program.arguments) == len(program.arguments) + 1
         return False
 
+    def has_later_steps(self, command: Command) -> bool:
+        """Whether the command could use the GPU after its job. Unless the command shows that it cannot, it is tried."""
+        if self.is_only_launched(command):
+            return False
+        search = JobSearch(self._engine, self._card, self.process, passes_job=True)
+        return search.goes_on_after_job(command, self._environment, self._folder)
+
     def _run_until_job(self, command: Command) -> JobProcess:
         return JobSearch(self._engine, self._card, self.process).start(command, self._environment, self._folder)
 

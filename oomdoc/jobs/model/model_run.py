@@ -13,6 +13,7 @@ from oomdoc.jobs.model.random_draws import seed_everything
 from oomdoc.jobs.model.random_paths import largest_paths
 from oomdoc.jobs.model.steps import Step, step_for
 from oomdoc.jobs.plan import Plan
+from oomdoc.jobs.stop_rule import StopRule
 from oomdoc.record.options import Options
 from oomdoc.system.errors import models_fault
 from oomdoc.system.units import format_bytes
@@ -28,11 +29,16 @@ class ModelRun:
     `run` only works one out, which takes no step.
     """
 
+    has_shown_enough = False  # its own rule ends it as soon as it has
+
     def __init__(self, context: TrialContext, load: Callable[[], tuple[Target, nn.Module]]) -> None:
         self._context = context
         self._load = load
         self._new_plan: Plan | None = None
         self._step: Step | None = None
+        least_steps = context.plan.least_steps if context.plan else 0
+        self._stop_rule = StopRule(context.tracker, context.figures, least_steps, context.is_watched, context.trial)
+        context.tracker.listeners.append(self._stop_rule)
 
     @property
     def name(self) -> str:
@@ -59,21 +65,22 @@ class ModelRun:
         tracker.start()
         plain_loop(self._step, context.options, tracker)
 
-    def excuse(self, error: BaseException) -> str | None:
-        return None
+    def is_excused(self, error: BaseException) -> bool:
+        return False
 
-    def summary(self, has_finished: bool, excuse: str | None) -> RunSummary:
+    def summary(self, has_finished: bool, error: BaseException | None) -> RunSummary:
         input_bytes = self._step.input_bytes if self._step else 0
-        return RunSummary(self._new_plan, input_bytes=input_bytes, notes=self._notes())
+        loop = self._context.tracker.last_loop
+        grows = bool(loop and self._stop_rule.leak_in(loop))
+        return RunSummary(self._new_plan, input_bytes=input_bytes, notes=() if grows else self._notes(), grows=grows)
 
     def _notes(self) -> tuple[str, ...]:
         """Warn of a peak that still rose when the trial ended, though nothing leaks."""
-        rule = self._context.stop_rule
-        loop = self._context.tracker.last_loop
-        if not loop or not rule.has_ended or not rule.has_peak_risen or rule.leak_in(loop):
+        figures = self._context.figures
+        if not self._stop_rule.has_ended or not figures.has_peak_risen:
             return ()
-        rise = format_bytes(rule.figures.peak_rise_bytes)
-        return (f"The peak still grew by {rise} in step {rule.steps}, so a long job may need more.",)
+        rise, step = format_bytes(figures.peak_rise_bytes), self._context.tracker.all_steps
+        return (f"The peak still grew by {rise} in step {step}, so a long job may need more.",)
 
 
 def plain_loop(step: Step, options: Options, tracker: StepTracker) -> NoReturn:

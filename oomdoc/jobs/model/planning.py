@@ -25,8 +25,7 @@ from oomdoc.jobs.model.placing import PlacedModel
 from oomdoc.jobs.model.random_paths import RandomPaths, count_detours
 from oomdoc.jobs.model.steps import Step, step_for
 from oomdoc.jobs.model.unreached_parts import ReachedWeights
-from oomdoc.jobs.plan import WHOLE, InputSpec, Plan, Size, StopPoint, parse_input
-from oomdoc.jobs.stop_rule import STEADY_STEPS
+from oomdoc.jobs.plan import STEADY_STEPS, WHOLE, InputSpec, Plan, Size, parse_input
 from oomdoc.record.options import UNQUANTIZED, Options
 from oomdoc.record.schema import Guess
 from oomdoc.system.errors import UsageError
@@ -73,7 +72,7 @@ def make_plan(target: Target, model: nn.Module, options: Options, meter: Meter) 
         uses_autocast=savings.uses_autocast,
         uses_checkpointing=savings.uses_checkpointing,
         left_out=(*target.left_out, *plan.left_out),
-        stop_point=_stop_point(plan, options),
+        least_steps=_least_steps(plan, options),
         guesses=(*target.guesses, *plan.guesses, *_guesses(plan, step, options)),
         notes=(*target.notes, *plan.notes, *hosting_notes(model, plan.on_host), *_notes(plan, options)),
     )
@@ -99,9 +98,9 @@ class _SavingsInUse:
             frame = frame.f_back
 
 
-def _stop_point(plan: Plan, options: Options) -> StopPoint:
+def _least_steps(plan: Plan, options: Options) -> int:
     steady_steps = 2 if options.generate else STEADY_STEPS  # a second request meets the cache that the first has left
-    return StopPoint(not options.inference, least_steps=count_detours(plan) + steady_steps, is_endless=True)
+    return count_detours(plan) + steady_steps
 
 
 def _find_inputs(step: Step, options: Options, left: frozenset[str]) -> tuple[Plan, Trier]:

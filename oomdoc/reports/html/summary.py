@@ -43,6 +43,8 @@ def status(record: Record) -> tuple[str, str]:
         return "bad", "✗"
     if not wording.is_good_news(record) or (record.run and record.run.ended == "error"):
         return "warn", "!"
+    if wording.mark(record) == "?":
+        return "warn", "?"
     return ("good", "✓") if record.fits else ("plain", "i")
 
 

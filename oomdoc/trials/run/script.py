@@ -24,8 +24,13 @@ from oomdoc.jobs.command.execution import after_torch_import, execute_as_python
 from oomdoc.jobs.launching import forks
 from oomdoc.jobs.launching.program import Program
 from oomdoc.jobs.launching.typed import Command
+from oomdoc.jobs.shortening.route import Route
+from oomdoc.jobs.tracing import hooks, rewriting
+from oomdoc.jobs.tracing.branches import Branches
+from oomdoc.jobs.tracing.rest import rest_of_job
 from oomdoc.record.nccl import nccl_notes, with_nccl
 from oomdoc.record.options import Options
+from oomdoc.record.schema import Coverage, Record
 from oomdoc.system import debug, frames, signals, startup
 from oomdoc.system.files import write_atomically
 from oomdoc.trials.run import lifeline
@@ -88,11 +93,14 @@ class _Script:
         self._signals: list[int] = []  # that it handles
         self._signalled_at = -_SAME_SIGNAL_SECONDS
         self._progress_at = 0.0
+        self._branches = Branches()
 
     def run(self) -> None:
         frames.show_paths_from(Path(self._job.folder))
         debug.start_logging()
         after_torch_import(self._on_torch)
+        if self._job.max_steps:  # so that the report can name what the steps did not reach
+            rewriting.start()
         if self._is_first:
             self._stay_in_touch()
             signals.let_through()
@@ -114,11 +122,14 @@ class _Script:
         lifeline.hold(self._job.owner_pid, self._job.mailbox.last_call, self._on_last_call)
 
     def _on_torch(self) -> None:
+        from torch.compiler import is_dynamo_compiling
+
         from oomdoc.compat import cuda
         from oomdoc.watcher.stack_sampling import StackSampling
 
         with contextlib.suppress(OSError):
             self._job.mailbox.path(self._pid, "torch").touch()
+        hooks.branches, hooks.is_compiling = self._branches, is_dynamo_compiling
         self._choice.engine.prepare()
         self._choose_card()
         stack_sampling = StackSampling() if self._job.may_sample_stacks else None
@@ -134,6 +145,7 @@ class _Script:
         choice.engine.insert(self._choice.card)
 
     def _start_watching(self, stack_sampling: "StackSampling | None") -> None:
+        from oomdoc.trials.caught import when_thread_runs_out
         from oomdoc.trials.run.session import Session
 
         if forks.is_loaders_worker() or not self._job.mailbox.folder.exists():  # the run may be over
@@ -151,6 +163,7 @@ class _Script:
         meter = choice.engine.open(choice.card, _first_device(), choice.cap_bytes, is_ours=False)
         self._session = Session(meter, choice, self._on_step, stack_sampling)
         self._note_progress(0)
+        when_thread_runs_out(lambda error: self._write_record("error", error))
         if choice.card and not faulthandler.is_enabled():
             faulthandler.enable(self._job.mailbox.path(self._pid, "crash").open("wb"))
 
@@ -239,10 +252,26 @@ class _Script:
             try:
                 typed = None if self._is_first else self._job.typed
                 record = self._session.record(self._name, ended, error, snapshot_path, typed_command=typed)
+                if ended == "step_limit":
+                    record = dataclasses.replace(record, coverage=self._coverage(record))
                 result: object = dataclasses.replace(record, rank=None if self._is_first else self._real_rank())
             except Exception as problem:  # after a device-side assert, for one, CUDA answers nothing more
                 result = outcome_of_error(problem)
             write_atomically(mailbox.path(self._pid, "record"), pickle.dumps(result))
+
+    def _coverage(self, record: Record) -> Coverage:
+        """What the job still had before it, when the step limit stopped it."""
+        assert record.run
+        rest = rest_of_job(frames.live_stack(sys._getframe()))
+        unseen = tuple(dict.fromkeys([*self._branches.unseen(None), *rest]))
+        return Coverage(
+            missed=tuple(map(str, unseen)),
+            steps=record.run.steps,
+            saw_validation=record.run.saw_validation,
+            unseen=unseen,
+            total_steps=record.run.steps,
+            route=Route.FIRST_STEPS.value,
+        )
 
     def _real_rank(self) -> int | None:
         """This process's rank, if the job's other ranks really run."""

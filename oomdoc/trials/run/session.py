@@ -69,7 +69,15 @@ class Session(StepListener):
 
     def on_step(self, loop: Loop) -> None:
         if self._after_step:
-            self._after_step(self._tracker.seen.steps)
+            self._after_step(self._counted_steps(loop))
+
+    def _counted_steps(self, loop: Loop) -> int:
+        """Those of training, in a job that has an optimizer. It may first evaluate, or generate within a step."""
+        tracker = self._tracker
+        is_power_of_two = loop.steps.bit_count() == 1
+        if not tracker.optimizers and is_power_of_two:  # one may have been made since, but the search is slow
+            tracker.find_optimizers()
+        return tracker.seen.training_steps if tracker.optimizers or tracker.backwards else loop.steps
 
     def record(
         self,

@@ -74,6 +74,7 @@ class History:
         ]
         self._identities: dict[Block, Identity] = defaultdict(Identity)
         self.calls = recorder.meter.operations()
+        self.stand_ins = self._find_stand_ins()
         self._read_operations()
         self._read_sharding_buffers()
         self._read_kv_cache()
@@ -107,6 +108,8 @@ class History:
 
     def category(self, block: Block, moment: int) -> str:
         """Classify a block by its label or, failing that, by the phase of its birth and how long it has lived."""
+        if block in self.stand_ins:
+            return "kept"
         identity = self.identity(block)
         if identity.category and identity.category != "inputs":
             return identity.category
@@ -194,6 +197,18 @@ class History:
                     return {}
                 if node.number in by_node:
                     found[block] = by_node[node.number]
+        return found
+
+    def _find_stand_ins(self) -> set[Block]:
+        """Find the blocks that a trial made for steps that it left out, and lend each the stack of its original."""
+        originals = self._recorder.stand_ins
+        found = set()
+        latest: dict[int, Block] = {}
+        for block in self.ledger.blocks if originals else ():  # in order of birth
+            if block.address in originals and block.frames and frames.is_ours(block.frames[0]["filename"]):
+                found.add(block)
+                block.frames = latest.get(originals[block.address], block).frames
+            latest[block.address] = block
         return found
 
     def _read_operations(self) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -92,6 +92,7 @@ class Recorder:
         self.precedents = Precedents()
         self.fallbacks = FallbackLog()
         self.spare_weights: set[int] = set()  # the addresses of those of models that are never called
+        self.stand_ins: Mapping[int, int] = {}  # as in the `Observations`
         self.follower: Follower | None = None
         self.model_methods: set[tuple[str, str]] = set()  # the file and name of each, for modules with weights
         self._max_events = max_events

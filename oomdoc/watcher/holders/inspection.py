@@ -121,6 +121,8 @@ class Inspection:
         """What each variable holds, largest first, without weights and whatever else has been there from the start."""
 
         def is_static(block: Block) -> bool:
+            if block in self.history.stand_ins:  # only the steps that ran show how a holder grows
+                return True
             is_early = block.born < 0 or self.history.mark_at(block.born).phase == SETUP
             return is_early and (block.address, block.bytes) in from_setup and block not in self._disused
 

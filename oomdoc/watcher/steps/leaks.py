@@ -33,15 +33,6 @@ class Leak:
         """Whether the holder has a bound, or the code does more than add to it, and so may trim it."""
         return self.holding.is_bounded or self.holding.is_read
 
-    def further_bytes(self, steps: float) -> int:
-        """What that many more steps would add. They may be infinitely many if the holder has a bound."""
-        further_bytes = self.growth.bytes_per_step * steps
-        if self.holding.bound_bytes is None:
-            return round(further_bytes)
-        steps_since_look = self.loop.steps - self.loop.last_look_step
-        held_bytes = self.holding.bytes + self.growth.bytes_per_step * steps_since_look
-        return round(min(further_bytes, max(0, self.holding.bound_bytes - held_bytes)))
-
 
 def leak_in(
     seen: Observations, loop: Loop, growth: Growth, ran_out: bool = False, is_minor: bool = False

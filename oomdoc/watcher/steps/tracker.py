@@ -35,6 +35,7 @@ from oomdoc.watcher.steps.train_or_eval import TrainOrEval
 Invoke = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]  # runs a module on its arguments
 CallWrapper = Callable[[nn.Module, Callable[[], Any]], Any]  # takes a model, and a function that calls it
 
+STEPS_TO_SETTLE = 12  # for a full card's cache, and for a GAN whose generator steps once in five
 # A job may have an optimizer that it never steps. Few accumulate gradients for longer than this.
 _MAX_BACKWARDS_PER_STEP = 256
 # Lightning validates on 2 batches before it trains. A job that evaluates for longer is taken not to train at all.
@@ -78,7 +79,7 @@ class StepTracker:
         self._is_in_call = False
         self._is_in_backward = False
         self._is_in_optimizer = False
-        self._backwards_in_step = 0
+        self.backwards_in_step = 0
         self._evaluation_steps = 0
         self._lead_optimizer_id = 0
         self._other_optimizer_ids: set[int] = set()  # of those that have stepped since the lead did
@@ -105,6 +106,16 @@ class StepTracker:
     def evaluation_loop(self) -> Loop | None:
         """The loop whose step is under way, if that is known to be evaluation."""
         return self.seen.loops.get((self._train_or_eval.evaluation_site, False))
+
+    @property
+    def have_all_stepped(self) -> bool:
+        """Whether each optimizer has made its state, and a whole step has run beside that."""
+        has_second_step = self.optimizer_steps >= 2 or not self.optimizers
+        # A framework's wrapper has the groups of the optimizer inside it, which is the one that is seen to step.
+        stepped = {id(getattr(optimizer, "param_groups", optimizer)) for optimizer in self.stepped_optimizers}
+        groups = (getattr(optimizer, "param_groups", optimizer) for optimizer in self.optimizers)
+        have_all = has_second_step and stepped.issuperset(map(id, groups))
+        return have_all or self.seen.training_steps >= STEPS_TO_SETTLE
 
     def find_optimizers(self) -> bool:
         """Search the heap for those that have not stepped yet. Returns whether any was new."""
@@ -256,8 +267,8 @@ class StepTracker:
         for listener in self.listeners:
             listener.after_backward()
         self._enter_phase(OPTIMIZER if self._is_in_optimizer else INPUT)
-        self._backwards_in_step += 1
-        is_never_stepped = not self.optimizers or self._backwards_in_step > _MAX_BACKWARDS_PER_STEP
+        self.backwards_in_step += 1
+        is_never_stepped = not self.optimizers or self.backwards_in_step > _MAX_BACKWARDS_PER_STEP
         if is_never_stepped and not self._is_in_optimizer:
             self._end_step(_caller()[1], is_training=True)
 
@@ -337,7 +348,7 @@ class StepTracker:
     def _count_step(self, is_training: bool) -> None:
         seen = self.seen
         self.all_steps += 1
-        self._backwards_in_step = 0
+        self.backwards_in_step = 0
         self.passes.end_step()
         if is_training:
             seen.training_steps += 1
@@ -354,7 +365,7 @@ class StepTracker:
         if len(seen.loops) < MAX_SITES:
             seen.loops[site, is_training] = loop
         resting_bytes = self.meter.allocated_bytes()
-        seen.last_resting_bytes = self.meter.unpadded_bytes()
+        seen.last_resting_bytes = self.meter.unpadded_bytes() - seen.stand_in_bytes
         loop.steps += 1
         loop.resting.add(loop.steps, seen.last_resting_bytes, seen.last_resting_bytes)
         seen.over_steps.add(self.all_steps, resting_bytes, max(resting_bytes, self._after_forward_bytes))

@@ -1,0 +1,106 @@
+"""Give a job's growing lists what the rounds that are left out would have added, on the card too."""
+
+import collections
+import gc
+import itertools
+import math
+import weakref
+from collections.abc import MutableSequence
+from typing import Any
+
+import torch
+
+from oomdoc.compat.tensors import base_of, tree_leaves, tree_map
+from oomdoc.system.heap import instances_of
+from oomdoc.trace.ledger import rounded
+from oomdoc.watcher.observations import Observations
+
+_MAX_ITEMS = 1 << 20  # a judgement: a longer list only slows what the job does with it
+_MAX_BLOCKS = 128  # that are added to a list at once. With several, a job that drops its oldest items frees some
+_LEAST_EXPLAINED_SHARE = 0.5  # of a round's growth. The rest may be other small things, and counts with the list
+
+
+class GrowingList:
+    """A list or a deque that gains `rate` items in each round. Do not keep it: it holds the job's list."""
+
+    def __init__(self, items: MutableSequence[Any], rate: int) -> None:
+        self._items = items
+        self._latest = list(itertools.islice(reversed(items), rate))[::-1]
+        self._tensors = [leaf for leaf in tree_leaves(self._latest) if _is_on_card(leaf)]
+        owners = {id(owner): owner for owner in map(_owner_of, self._tensors)}
+        self.round_bytes = sum(rounded(owner.numel() * owner.element_size()) for owner in owners.values())
+        self.has_graph = any(tensor.grad_fn for tensor in self._tensors)
+
+    @property
+    def rounds_until_full(self) -> int | None:
+        most = getattr(self._items, "maxlen", None)
+        return None if most is None else (most - len(self._items)) // max(1, len(self._latest))
+
+    def extend(self, rounds: int, round_bytes: int, seen: Observations) -> None:
+        """Repeat the latest round's items. New blocks on the card stand for their memory."""
+        if not self._tensors or not round_bytes:
+            rounds = min(rounds, (_MAX_ITEMS - len(self._items)) // max(1, len(self._latest)))
+            self._items.extend(self._latest * rounds)
+            return
+        original = self._tensors[0]
+        blocks = min(rounds, _MAX_BLOCKS)
+        for block in range(blocks):
+            share = (rounds + block) // blocks  # these add up to `rounds`
+            stand_in = _stand_in_for(original, share * round_bytes, seen)
+            added = tree_map(lambda leaf, new=stand_in: new if leaf is original else leaf, self._latest)
+            self._items.extend(added * (share if len(self._items) < _MAX_ITEMS else 1))
+
+
+def most_rounds(lists: list[GrowingList], round_bytes: int, room_bytes: float) -> float:
+    """How many rounds' items may be added at once. It stops halfway to a full card, so that a real step runs out."""
+    bounds = [growing.rounds_until_full for growing in lists if growing.round_bytes]
+    fitting = room_bytes // 2 // round_bytes if round_bytes else math.inf
+    return min([fitting, *(bound for bound in bounds if bound is not None)])
+
+
+def fill_queues(seen: Observations) -> None:
+    """Fill each deque of tensors that has a `maxlen`, as a long job would."""
+    gc.unfreeze()  # or those that the worker made before its fork would not be found
+    for queue in instances_of(collections.deque):
+        growing = GrowingList(queue, rate=1) if queue.maxlen and queue else None
+        if growing and growing.round_bytes:
+            growing.extend(growing.rounds_until_full or 0, growing.round_bytes, seen)
+
+
+def explains(lists: list[GrowingList], round_bytes: int) -> bool:
+    """Whether these lists hold what each round keeps."""
+    has_graph = any(growing.has_graph for growing in lists)
+    return has_graph or sum(growing.round_bytes for growing in lists) >= _LEAST_EXPLAINED_SHARE * round_bytes
+
+
+def extend_all(lists: list[GrowingList], rounds: int, round_bytes: int, seen: Observations) -> None:
+    """Extend each list, and share the growth among those that hold tensors."""
+    own_bytes = sum(growing.round_bytes for growing in lists)
+    for growing in lists:
+        growing.extend(rounds, round_bytes * growing.round_bytes // max(1, own_bytes), seen)
+
+
+def _stand_in_for(original: torch.Tensor, size_bytes: int, seen: Observations) -> torch.Tensor:
+    """A tensor like the original, at the start of a block of this size. It is freed when the job lets go of it."""
+    elements = max(size_bytes // original.element_size(), original.numel())
+    with torch.no_grad():
+        block = torch.empty(elements, dtype=original.dtype, device=original.device)
+        stand_in = block[: original.numel()].view(original.shape).copy_(original)
+    address, block_bytes = block.data_ptr(), rounded(elements * original.element_size())
+    seen.stand_ins[address] = _owner_of(original).data_ptr()
+    seen.stand_in_bytes += block_bytes
+
+    def forget() -> None:
+        seen.stand_in_bytes -= block_bytes
+
+    weakref.finalize(stand_in, forget)
+    return stand_in
+
+
+def _is_on_card(leaf: Any) -> bool:
+    return type(leaf) is torch.Tensor and leaf.is_cuda and leaf.layout == torch.strided and not leaf.is_nested
+
+
+def _owner_of(tensor: torch.Tensor) -> torch.Tensor:
+    base = base_of(tensor)
+    return tensor if base is None else base

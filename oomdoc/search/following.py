@@ -1,0 +1,127 @@
+"""Follow a script to its end once, and find the shortest route that shows the same. Searches then take that route."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from oomdoc.jobs.plan import Plan
+from oomdoc.jobs.shortening.route import Route
+from oomdoc.record.options import Options
+from oomdoc.record.outcome_kinds import FITS, INDEX, MEMORY, MODEL
+from oomdoc.record.schema import Coverage
+from oomdoc.search.devices import Devices, Measurement
+from oomdoc.system.errors import MeasureError
+from oomdoc.system.frames import Place
+from oomdoc.system.units import MIB
+from oomdoc.trials.outcome import Outcome
+from oomdoc.trials.runner import Runner, measured
+
+# A route's peak may differ from the whole job's by the larger of these. Over many steps, rounding moves it as much.
+_SAME_PEAK_SHARE = 0.02
+_SAME_PEAK_BYTES = MIB
+_MOST_STEPS_WATCHED = 64  # a judgement: a script with no more is watched to its end, so that every fault is met
+
+
+class Following:
+    """The run of a script to its end, on its card and, if it runs out there, on an unlimited one.
+
+    `examine` makes one, which runs those trials and sets the devices' plan and route, and then calls `measure`.
+    """
+
+    def __init__(self, devices: Devices, options: Options, plan: Plan, earlier: Coverage | None) -> None:
+        """With an `earlier` coverage it goes as far as that did, however fast this machine is."""
+        self.plan = plan
+        self._devices = devices
+        self._options = options
+        self._route = Route(earlier.route) if earlier else Route.WHOLE
+        self._change_plan(limits=earlier.limits if earlier else None)
+        runner = devices.follower(options, self._route)
+        self._on_card = self._learn_from(runner.run(options, route=self._route))
+        self._whole = self._learn_from(runner.on_card_and_whole(options, self._route)[1])
+        self._change_plan(last_error=self._whole.last_error or Place())
+        routes = (route for route in self._shorter_routes() if self._shows_all(runner, route))
+        devices.use_route(next(routes, self._route))
+
+    @property
+    def coverage(self) -> Coverage | None:
+        """That of the run that went furthest, with the moment at which the job's own card ran out."""
+        whole, on_card = self._whole.coverage, self._on_card.coverage
+        if not (whole and on_card):
+            return None
+        limits = {**on_card.limits, **whole.limits}
+        return dataclasses.replace(
+            whole, failed_at=on_card.failed_at, in_validation=on_card.in_validation, limits=limits
+        )
+
+    def measure(self, snapshot: bool) -> Measurement:
+        """Watch the job on the search's route, and give its figures the peak of the whole."""
+        coverage = self.coverage
+        assert self.plan.script
+        own_limits = self.plan.script.limits
+        is_short = bool(coverage and coverage.reached_end and 0 < coverage.total_steps <= _MOST_STEPS_WATCHED)
+        self._change_plan(limits=coverage.limits if coverage else None)  # watching is slower, and must get as far
+        measurement = self._devices.measure(self._options, snapshot, self._route if is_short else None)
+        self._change_plan(limits=own_limits)
+        on_card, need = measurement.on_card, measurement.need
+        if on_card.fits and not self._on_card.fits and not on_card.real_card:
+            raise MeasureError(
+                f"It runs out too late to be watched in time, so raise --timeout: {self._on_card.message}"
+            )
+        if need.breakdown and need.fits and not need.real_card and self._whole.allocated_bytes > need.allocated_bytes:
+            grown = need.with_breakdown(
+                need.breakdown.with_later_rise(self._whole.allocated_bytes - need.allocated_bytes)
+            )
+            return dataclasses.replace(measurement, need=grown, on_card=grown if on_card is need else on_card)
+        return measurement
+
+    def _change_plan(self, **changes: Any) -> None:
+        assert self.plan.script
+        self.plan = dataclasses.replace(self.plan, script=dataclasses.replace(self.plan.script, **changes))
+        self._devices.use_plan(self.plan)
+
+    def _learn_from(self, outcome: Outcome) -> Outcome:
+        script, coverage = self.plan.script, measured(outcome).coverage
+        assert script
+        validates = script.validates or bool(coverage and coverage.saw_validation)
+        self._change_plan(scans={**outcome.scans, **script.scans}, validates=validates)
+        return outcome
+
+    def _shorter_routes(self) -> Iterator[Route]:
+        """Those that could show all, from the shortest."""
+        coverage = self._whole.coverage
+        peak_epoch = coverage.peak_at.epoch if coverage and coverage.peak_at else 0
+        for route in list(Route)[: list(Route).index(self._route)]:
+            # A fix, or a smaller batch, may make validation the peak.
+            if route is Route.FIRST_STEPS and (peak_epoch > 1 or (coverage and coverage.saw_validation)):
+                continue
+            if route is not Route.INTO_SECOND_EPOCH or peak_epoch <= 2:
+                yield route
+
+    def _shows_all(self, runner: Runner, route: Route) -> bool:
+        """Whether a trial on this route has the whole job's verdict, peak and validation."""
+        whole = self._whole
+        if runner.run(self._options, route=route).kind != self._on_card.kind:
+            return False
+        short = runner.on_card_and_whole(self._options, route)[1]
+        if short.kind not in (FITS, MEMORY, INDEX) or not (short.coverage and whole.coverage):
+            return False
+        allowed_bytes = max(_SAME_PEAK_BYTES, _SAME_PEAK_SHARE * whole.allocated_bytes)
+        is_same = abs(whole.allocated_bytes - short.allocated_bytes) <= allowed_bytes
+        return is_same and short.coverage.saw_validation >= whole.coverage.saw_validation
+
+
+def holds_to_end(devices: Devices, options: Options) -> bool:
+    """Whether a job that fitted on the search's route still does when it is followed to its end."""
+    runner = devices.search_runner
+    return not runner or runner.run(options, route=Route.WHOLE).kind not in (MEMORY, MODEL)
+
+
+def lengthen_route(devices: Devices, options: Options) -> bool:
+    """Make the search's route the shortest on which this job fails. Returns False if it is the longest already."""
+    runner = devices.search_runner
+    assert runner
+    longer = list(Route)[list(Route).index(runner.route) + 1 :]
+    route = next((route for route in longer if not runner.run(options, route=route).fits), None)
+    if route:
+        devices.use_route(route)
+    return bool(route)
