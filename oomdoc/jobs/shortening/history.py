@@ -122,6 +122,6 @@ class LoopHistory:
     def forget_outcomes(self) -> None:
         self._harmless.clear()
 
-    def awaited(self, comparisons: Mapping[Hashable, Comparison]) -> list[Comparison]:
+    def awaited(self, comparisons: Mapping[Hashable, Comparison]) -> dict[Hashable, Comparison]:
         """Those with an outcome that has to be run."""
-        return [one for key, one in comparisons.items() if not self._harmless.issuperset([(key, True), (key, False)])]
+        return {key: one for key, one in comparisons.items() if not self._harmless >= {(key, True), (key, False)}}

@@ -1,28 +1,24 @@
-"""The rounds of one pass: where each ends, and how many of the next ones can be left out."""
+"""The rounds of one pass: where each ends, and whether the loop may jump from there."""
 
 import itertools
-import math
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
-from oomdoc.jobs.shortening import lists
-from oomdoc.jobs.shortening.counters import Counters, Path, Slot
-from oomdoc.jobs.shortening.history import LoopHistory, RoundUse
-from oomdoc.jobs.shortening.lists import GrowingList
-from oomdoc.jobs.shortening.numbers import Comparison, Round, ticks_without_flip
+from oomdoc.jobs.shortening.counters import Counters, Path
+from oomdoc.jobs.shortening.history import LoopHistory
+from oomdoc.jobs.shortening.jump import Jump
+from oomdoc.jobs.shortening.numbers import Comparison, Round
 from oomdoc.jobs.shortening.passes import Pass
 from oomdoc.jobs.shortening.progress import Pace, Reading
-from oomdoc.system import debug
-from oomdoc.watcher.steps.growth import MIN_BYTES_PER_STEP, STEPS_TO_PROVE_GROWTH
+from oomdoc.watcher.steps.growth import STEPS_TO_PROVE_GROWTH
 from oomdoc.watcher.steps.tracker import STEPS_TO_SETTLE
 
 if TYPE_CHECKING:
     from oomdoc.jobs.shortening.shortener import Shortener
 
-# All three are judgements.
+# Both are judgements.
 _MOST_STAGES = 32  # a list of no more items may hold folds, sizes or settings, and is never shortened
 _RISES_BEFORE_SEARCH = 3  # for the list that holds them. The first steps rise too
-_SLIGHT_SHARE = 0.01  # of the peak. Growth that adds no more in the whole pass is not waited for
 
 _pass_ids = itertools.count()
 
@@ -121,7 +117,7 @@ class Rounds:
         self._churn = use.churn
         if pace.backwards:
             shortener.appointments.note(self._earlier_comparisons, comparisons, pace.backwards)
-        self._earlier_comparisons = comparisons
+        earlier, self._earlier_comparisons = self._earlier_comparisons, comparisons
         shortener.after_round(self._pass, pace)
         if self._can_be_shortened(pace, given):
             if history.rising_rounds == _RISES_BEFORE_SEARCH and history.rounds > STEPS_TO_PROVE_GROWTH:
@@ -130,8 +126,11 @@ class Rounds:
                 self._counts = None
             self._counts = history.counters.read(self._counts)
             is_foreseen = was_listening and pace == self._expected_pace and history.counters.is_settled
-            if is_foreseen and not self._is_unsettled(history, given):
-                _Skip(shortener, self._pass, history, start, pace, given, use).take(history.awaited(comparisons))
+            awaited = history.awaited(comparisons)
+            # What a test has just switched on may first show in the next round.
+            has_flipped = any(earlier.get(key, one).latest != one.latest for key, one in awaited.items())
+            if is_foreseen and not has_flipped and not self._is_unsettled(history, given):
+                Jump(shortener, self._pass, history, start, pace, given, use).take(list(awaited.values()))
                 self._counts = history.counters.read(None)
         self._begin()
 
@@ -152,119 +151,3 @@ class Rounds:
             return True
         is_training = history.pace and history.pace.steps
         return bool(is_training and not self._shortener.progress.tracker.have_all_stepped)
-
-
-class _Skip:
-    """One decision, after a round that was like the one before: how many more to leave out."""
-
-    def __init__(
-        self,
-        shortener: "Shortener",
-        this_pass: Pass,
-        history: LoopHistory,
-        start: Reading,
-        pace: Pace,
-        given: dict[Pass, int],
-        use: RoundUse,
-    ) -> None:
-        self._shortener = shortener
-        self._pass = this_pass
-        self._history = history
-        self._start = start
-        self._pace = pace
-        self._given = given
-        self._use = use
-
-    def take(self, awaited: list[Comparison]) -> None:
-        shortener, history, pace = self._shortener, self._history, self._pace
-        rounds = min((one.rounds_left(count) for one, count in self._given.items()), default=math.inf)
-        is_epoch = pace.steps > 1
-        if not rounds or shortener.effort.runs_on(history, shortener.clock, self._rest_allocations(rounds), is_epoch):
-            return
-        if any(one.is_remote for one in self._given):  # so a stream here only takes its items from a queue
-            for stream in self._streams():
-                stream.is_reading = False
-        slots = history.counters.rated_slots()
-        growing = [GrowingList(slot.value, rate) for slot, rate in slots if not isinstance(slot.value, int)]
-        round_bytes = self._kept_bytes(growing, rounds)
-        if round_bytes is None:
-            return
-        rounds = min(rounds, self._before_next_event(awaited, rounds))
-        if rounds == math.inf and not self._streams():
-            if history.length is None and not shortener.effort.waits_for_end(history):
-                shortener.cut(self._pass, list(self._given))
-            return
-        rounds = min(rounds, lists.most_rounds(growing, round_bytes, shortener.room_beside(self._use.peak_bytes)))
-        rounds = self._leave_out_items(rounds)
-        if rounds:
-            self._catch_up(rounds, slots, growing, round_bytes)
-
-    def _rest_allocations(self, rounds: float) -> float:
-        """What the loop would still make, here and in the later rounds of the loops around it."""
-        outer = [one for one in list(self._shortener.open_passes) if one not in self._given and one.length != math.inf]
-        passes = math.prod(one.length - one.position + 1 for one in outer if one.length and not one.is_loader)
-        rounds_a_pass = rounds + self._pass.rounds.count
-        return self._use.allocations * (rounds + (passes - 1) * rounds_a_pass if passes > 1 else rounds)
-
-    def _kept_bytes(self, growing: list[GrowingList], rounds: float) -> int | None:
-        """What each round that is left out is to add to the lists. None if the next one has to be run."""
-        history = self._history
-        own_bytes = sum(one.round_bytes for one in growing)
-        if own_bytes and any(one.gave_largest for one in self._given):  # which is no measure of the others
-            return None
-        growth_bytes = history.growth_bytes
-        is_proved = history.rising_rounds >= STEPS_TO_PROVE_GROWTH
-        is_explained = lists.explains(growing, growth_bytes)
-        if growth_bytes and is_explained and (is_proved or growth_bytes < MIN_BYTES_PER_STEP):
-            own_bytes = max(own_bytes, growth_bytes) if any(one.has_graph for one in growing) else own_bytes
-            growth_bytes = 0
-        elif is_proved and self._pace.steps and growth_bytes * rounds <= _SLIGHT_SHARE * self._use.peak_bytes:
-            growth_bytes = 0
-        is_hidden = not self._pace.steps and self._pass.has_hidden_results and len(self._given) == 1
-        if not (growth_bytes or history.is_novel or is_hidden):
-            return own_bytes
-        if self._shortener.effort.follows_change(history):
-            return None
-        if is_proved or history.novel_rounds >= STEPS_TO_PROVE_GROWTH:
-            self._shortener.note_unseen("the rest of the loop, whose memory was still growing", history.place)
-        elif growth_bytes or history.is_novel:
-            return None
-        elif not history.has_whole_pass:
-            self._shortener.note_unseen("the rest of the loop, whose results are gathered", history.place)
-        return own_bytes
-
-    def _before_next_event(self, awaited: list[Comparison], most_rounds: float) -> float:
-        """How many rounds there are before one of the job's tests has an outcome that must be run."""
-        ticks_a_round = max(1, self._pace.backwards)
-        ticks = ticks_without_flip(awaited, (most_rounds + 1) * ticks_a_round)
-        if self._pace.backwards:
-            ticks = min(ticks, self._shortener.appointments.ticks_to_next())
-        return ticks if ticks == math.inf else ticks // ticks_a_round
-
-    def _streams(self) -> list[Pass]:
-        return [one for one in self._given if one.is_reading and not one.is_fed and one.length != math.inf]
-
-    def _leave_out_items(self, rounds: float) -> int:
-        """Move every pass on. A stream goes first, since it may turn out to have fewer items."""
-        streams = self._streams()
-        rounds = int(min(rounds, 1 << 62))
-        for one in sorted(self._given, key=lambda one: one not in streams):
-            if rounds:
-                rounds = one.leave_out(rounds * self._given[one]) // self._given[one]
-        return rounds
-
-    def _catch_up(
-        self, rounds: int, earlier_slots: list[tuple[Slot, int]], growing: list[GrowingList], round_bytes: int
-    ) -> None:
-        """Give the counters and the lists what the rounds would have."""
-        shortener, history = self._shortener, self._history
-        debug.log.debug("At %s, %d rounds of %d steps are left out", history.place, rounds, self._pace.steps)
-        for slot, rate in earlier_slots:
-            if isinstance(slot.value, int) and slot.is_unchanged:  # reading a stream may have counted already
-                slot.set(slot.value + rounds * rate)
-        lists.extend_all(growing, rounds, round_bytes, shortener.progress.tracker.seen)
-        shortener.progress.add(rounds, self._pace, self._start, is_growing=round_bytes > 0)
-        feeds = [one for one in self._given if not one.is_fed]
-        history.has_unread_items |= not any(one.has_known_sizes or one in self._streams() for one in feeds)
-        history.is_shortened = True
-        shortener.after_skip(self._pass, list(self._given))
