@@ -108,6 +108,11 @@ WEIGHT_DOWNLOADS = (
 
 # Trying a whole script
 MODULE_CODE = Point("importlib.machinery:SourceFileLoader", "get_code")
+EXACT_TYPE_TESTS = (
+    Point("yaml.representer:BaseRepresenter", "represent_data"),
+    Point("ruamel.yaml.representer:BaseRepresenter", "represent_data"),
+    Point("omegaconf.omegaconf", "_node_wrap"),
+)
 TORCH_SAVE = Point("torch", "save")
 SAFETENSORS_SAVE = Point("safetensors.torch", "save_file")
 LOADER_INIT = Point("torch.utils.data:DataLoader", "__init__")

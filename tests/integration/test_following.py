@@ -144,6 +144,23 @@ def test_a_checkpoint_is_hollow_and_can_be_loaded_again(oomdoc, script, write):
     assert record["peak"]["tensor_bytes"] == pytest.approx(3 * 64 * MIB + 6 * MIB, rel=0.02)
 
 
+def test_a_flag_that_ends_a_loop_is_never_jumped_over(oomdoc, script):
+    pytest.importorskip("yaml")
+    script("""
+        import yaml
+        step = 0
+        for episode in range(6):
+            done, length = False, 0
+            while not done:
+                learn(torch.zeros(4, 1))
+                step, length = step + 1, length + 1
+                done = length >= 200
+            assert yaml.safe_dump({"step": step}) == f"step: {200 * episode + 200}\\n"
+    """)
+    coverage = oomdoc("fit", *QUICK, "train.py", record=True).record["coverage"]
+    assert (coverage["total_steps"], coverage["missed"]) == (1200, []) and coverage["steps"] < 100
+
+
 def test_an_error_at_the_end_of_a_long_job_leaves_its_answer(oomdoc, script):
     line = script("""
         for step in range(100_000):
@@ -186,14 +203,27 @@ def test_the_worst_batch_is_run(oomdoc, script, name):
     assert record["coverage"]["steps"] < record["coverage"]["total_steps"] and not record["coverage"]["unseen"]
 
 
-def test_a_validation_that_gathers_is_as_large_as_it_really_is(oomdoc, script):
-    script("""
+@pytest.mark.parametrize(
+    "gathering",
+    [
+        "parts = [work(x) for (x,) in loader]",
+        "parts = []\nfor (x,) in loader: parts.append(work(x))",
+        "found = {}\nfor index, (x,) in enumerate(loader): found[index] = work(x).cpu()\nparts = [*found.values()]",
+        "one = torch.zeros(0, 1)\nfor (x,) in loader: one = torch.cat([one, work(x).cpu()])\nparts = [one]",
+    ],
+    ids=["comprehension", "list", "dict on the host", "tensor on the host"],
+)
+def test_a_validation_that_gathers_is_as_large_as_it_really_is(oomdoc, script, gathering):
+    start = """
         for _ in range(5):
             learn(torch.zeros(4, 1))
-        with torch.no_grad():
-            results = torch.cat([net(x.cuda()) for (x,) in DataLoader(rows(8192), 16)])
-            distances = results @ results.T
-    """)
+        loader = DataLoader(rows(8192), 64)
+        @torch.no_grad()
+        def work(x):
+            [torch.empty(1, device="cuda") for _ in range(200)]
+            return net(x.cuda())
+    """
+    script(f"{textwrap.dedent(start)}{gathering}\nresults = torch.cat(parts).cuda()\nresults @ results.T\n")
     record = oomdoc("fit", *QUICK, "train.py", record=True).record
     assert record["peak"]["tensor_bytes"] == pytest.approx(8192 * 8192 * 4 + 6 * MIB, rel=0.01)
 

@@ -236,10 +236,10 @@ class _IndexedBatches(_LoadersItems):
     _worst_given = 0
     _first_round = 0  # since the start, or since some were left out
 
-    def leave_out(self, count: int) -> int:
+    def leave_out(self, count: int, may_read: bool) -> int:
         self._loader.batches.is_shortened = True
         self._first_round = self.this_pass.rounds.count
-        return super().leave_out(count)
+        return super().leave_out(count, may_read)
 
     def _fetch(self) -> Any:
         this_pass, batches = self.this_pass, self._loader.batches

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
 from oomdoc.compat import cuda
@@ -40,6 +39,7 @@ from oomdoc.jobs.settings.overrides import Overrides
 from oomdoc.jobs.settings.reading import FilesRead, follow_parsers, keep_parsers_messages
 from oomdoc.jobs.settings.switches import Switch, number_in
 from oomdoc.jobs.shortening.effort import Effort
+from oomdoc.jobs.shortening.plain_numbers import accept_traced_numbers
 from oomdoc.jobs.shortening.route import Patience
 from oomdoc.jobs.shortening.shortener import Shortener
 from oomdoc.jobs.stop_rule import AFFORDABLE_STEPS
@@ -126,7 +126,7 @@ class ScriptRun:
         cuda.when_started(self._on_cuda)
         hooks.loops, hooks.branches, hooks.is_compiling = self._shortener, self._branches, is_dynamo_compiling
         saving.has_trained = lambda: context.tracker.backwards > 0
-        torch.serialization.add_safe_globals([int, float])  # as which a traced number is saved
+        accept_traced_numbers()
         try:
             run_statements(self._statements_to_run(), self._script.namespace)
             if program.kind == MODULE:
@@ -146,7 +146,8 @@ class ScriptRun:
         Under another batch or a fix, that is only where it also failed as it is. Anything else is a refusal.
         """
         is_late = self._shortener.has_left_out or self._route_end.steps > AFFORDABLE_STEPS
-        if not is_late or not self.has_shown_enough or failures.kind_of(error) != MODEL:
+        has_answer = self.has_shown_enough or any(one.is_shortened for one in self._shortener.histories.values())
+        if not is_late or not has_answer or failures.kind_of(error) != MODEL:
             return False
         expected = self._script_plan.last_error if self._script_plan else None
         return expected is None or expected == _place_of(error)

@@ -10,6 +10,9 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy
+import torch
+
 from oomdoc.compat.variables import locals_of, set_local
 from oomdoc.jobs.shortening.numbers import Round, TracedInt, traced, wraps_round
 from oomdoc.jobs.tracing import hooks
@@ -21,6 +24,9 @@ _MAX_DEPTH = 7
 _MAX_ITEMS = 64  # of a dict or a list that is searched
 _INTEGERS = (int, TracedInt)
 _LISTS = (list, collections.deque)
+# These may gather results too, but nothing can be added to them in the job's place.
+_DICTS = (dict, collections.defaultdict, collections.OrderedDict)
+_ARRAYS = (numpy.ndarray, torch.Tensor)
 _PLAIN_HOLDERS = ("SimpleNamespace", "Namespace")  # of the standard library's classes, those that hold a job's state
 _CLOSED_MODULES = ("oomdoc", "torch.utils.data", "numpy")
 _LAYERS_PARTS = ("_modules", "_parameters", "_buffers")
@@ -41,7 +47,15 @@ class Slot(NamedTuple):
 
     @property
     def amount(self) -> int:
-        return len(self.value) if type(self.value) in _LISTS else self.value.real
+        return self.value.real if self.is_integer else len(self.value)
+
+    @property
+    def is_integer(self) -> bool:
+        return type(self.value) in _INTEGERS
+
+    @property
+    def is_list(self) -> bool:
+        return type(self.value) in _LISTS
 
     @property
     def is_unchanged(self) -> bool:
@@ -63,7 +77,7 @@ class Counters:
     """
 
     def __init__(self, cyclic: set[Path]) -> None:
-        """`cyclic` is shared by all loops. What falls back in one would be pushed past its end by any."""
+        """`cyclic` is shared by all loops. A list that shrinks in one would be pushed past its bound by any."""
         self._cyclic = cyclic
         self.list_rates: dict[int, int] = {}  # by the id of each list that is traced
         self._rates: dict[Path, int] = {}  # of those that have gained in two rounds running
@@ -82,16 +96,16 @@ class Counters:
     def read(self, earlier: dict[Path, tuple[int, int]] | None) -> dict[Path, tuple[int, int]]:
         """Each candidate's count and, for a list, its identity. `earlier` is from the start of a whole round."""
         slots = _search() if self._gains is None else self.slots()
-        now = {path: (slot.amount, id(slot.value) if type(slot.value) in _LISTS else 0) for path, slot in slots.items()}
+        now = {path: (slot.amount, id(slot.value) if slot.is_list else 0) for path, slot in slots.items()}
         if earlier is None:
             return now
         gains = {}
         for path in now.keys() & earlier.keys():
             gain = now[path][0] - earlier[path][0]
             is_replaced = now[path][1] != earlier[path][1]
-            if gain < 0 and not is_replaced:
+            if gain < 0 and not is_replaced and not slots[path].is_integer:
                 self._cyclic.add(path)
-            is_cyclic = path in self._cyclic or is_replaced or wraps_round(slots[path].value)
+            is_cyclic = gain < 0 or path in self._cyclic or is_replaced or wraps_round(slots[path].value)
             if not is_cyclic and (gain > 0 or self._gains is not None):
                 gains[path] = gain
             last_gain = (self._gains or {}).get(path)
@@ -125,9 +139,9 @@ class Counters:
         self.list_rates = {}
         for path, slot in self.slots().items():
             rate = self._rates.get(path) or self._gains[path]
-            if type(slot.value) in _LISTS:
+            if slot.is_list:
                 self.list_rates[id(slot.value)] = rate
-            elif rate:
+            elif rate and slot.is_integer:
                 slot.set(traced(slot.value, {this_round: rate}))
 
 
@@ -181,19 +195,23 @@ def _resolve(path: Path, frame: types.FrameType) -> Slot | None:
 
 
 def _identity(slot: Slot) -> Any:
-    return id(slot.value) if type(slot.value) in _LISTS else (id(slot.holder), slot.key)
+    return id(slot.value) if slot.is_list else (id(slot.holder), slot.key)
 
 
 def _is_countable(holder: Any, key: Any, value: Any) -> bool:
     if type(value) in _LISTS:
         return key not in hooks.trimmed_names
+    if type(value) in _ARRAYS:
+        return value.ndim > 0 and not getattr(value, "is_nested", False)
+    if type(value) in _DICTS:
+        return True
     return type(value) in _INTEGERS and type(holder) is not tuple
 
 
 def _contents_of(value: Any, is_searching: bool = True) -> Any:
     """The dict or list that holds an object's state, if it may hold a job's counters. None of its code is run."""
     kind = type(value)
-    if kind in (dict, list, tuple, collections.defaultdict, collections.OrderedDict):
+    if kind in (*_DICTS, list, tuple):
         return value if len(value) <= _MAX_ITEMS or not is_searching else None
     module = getattr(kind, "__module__", None) or ""
     is_standard = module.partition(".")[0] in sys.stdlib_module_names and module != "__main__"

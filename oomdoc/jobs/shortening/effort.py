@@ -28,6 +28,8 @@ _EVERY_EPOCH = Allowance(300_000, 40)  # after which epochs that repeat are left
 _MOST_EPOCHS = 300  # likewise
 _WHOLE_TRIAL_ALLOCATIONS = 1_500_000
 _TIMEOUT_SHARE = 0.5  # of --timeout, which leaves a watched trial the time to conclude
+_SAMPLED_POINTS = 16
+_LEAST_JUMP = 500  # rounds, between those points
 _IDLE_SECONDS = 2  # so a small data set is read whole
 _READING_SECONDS = {True: 10, False: 1}  # for the items of a stream, by whether the route is the whole job
 
@@ -60,6 +62,10 @@ class Effort:
         if history.sizes_vary:
             return self._is_within(_VARYING_LOOP, f"varying {history.name}", history.allocations, history.seconds)
         return self._is_within(_EACH_LOOP, history.name, history.allocations, history.seconds)
+
+    def longest_jump(self, all_rounds: float) -> float:
+        """In a loop's first pass, which is sampled along its length, since a schedule may be looked up by the step."""
+        return max(_LEAST_JUMP, all_rounds // _SAMPLED_POINTS) if self._is_whole else all_rounds
 
     def follows_change(self, history: LoopHistory) -> bool:
         """Whether to go on with a loop that cannot be shortened without changing its memory."""

@@ -46,11 +46,13 @@ class LoopHistory:
         self.has_whole_pass = False  # from which nothing was left out
         self.is_within_step = False  # its passes end before the optimizer steps, as over micro-batches
         self.is_shortened = False
+        self.lasting_outcomes: set[tuple[Hashable, bool]] = set()  # of tests that were found never to flip
         self.has_unread_items = False  # some were left out whose sizes are not known
         self.novel_rounds = 0  # in a row, that had a higher peak or a larger input than any before
         self.rising_rounds = 0  # in a row, after which more memory was held than ever before
         self._latest_pace: Pace | None = None
         self._rises: deque[int] = deque(maxlen=STEPS_TO_PROVE_GROWTH - 1)
+        self._quiet_rounds = 0  # in a row, that neither took nor kept more than usual
         self._most_resting_bytes = 0
         self._most_passing_bytes = 0  # of a round's peak, over what it left behind
         self._most_elements = -1
@@ -108,15 +110,19 @@ class LoopHistory:
         self.rising_rounds = 0
         self._rises.clear()
 
-    def note_outcomes(self, comparisons: Mapping[Hashable, Comparison]) -> None:
-        """The loop has gone on after these outcomes. If memory stayed as it was, they need not be met again."""
+    def note_outcomes(self, earlier: Mapping[Hashable, Comparison]) -> None:
+        """Take those of the round before the latest. If memory has stayed as it was, they need not be met again.
+
+        They come a round late, since only then is it clear that they did not end the loop.
+        """
         has_kept_more = self.rising_rounds == 1 or (self.rising_rounds and self._rises[-1] > 2 * self.growth_bytes)
+        self._quiet_rounds = 0 if self.is_novel or has_kept_more else self._quiet_rounds + 1
         if self.is_novel:
             self.forget_outcomes()
-        for key, comparison in comparisons.items():
+        for key, comparison in earlier.items():
             for outcome in comparison.outcomes:
                 self._sightings[key, outcome] += 1
-                if self._sightings[key, outcome] >= _SIGHTINGS and not (self.is_novel or has_kept_more):
+                if self._sightings[key, outcome] >= _SIGHTINGS and self._quiet_rounds >= 2:
                     self._harmless.add((key, outcome))
 
     def forget_outcomes(self) -> None:

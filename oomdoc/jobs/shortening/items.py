@@ -59,7 +59,7 @@ class Items:
     def __del__(self) -> None:
         self._shortener.close(self.this_pass)
 
-    def leave_out(self, count: int) -> int:
+    def leave_out(self, count: int, may_read: bool) -> int:
         self._unread += count
         return count
 
@@ -96,9 +96,9 @@ class StreamItems(Items):
         this_pass.is_reading = True
         super().__init__(iterator, this_pass, shortener)
 
-    def leave_out(self, count: int) -> int:
-        if self.this_pass.is_fed or not self.this_pass.is_reading:
-            return super().leave_out(count)
+    def leave_out(self, count: int, may_read: bool) -> int:
+        if self.this_pass.is_fed or not (may_read and self.this_pass.is_reading):
+            return super().leave_out(count, may_read)
         started_seconds = time.monotonic()
         left_out = 0
         with self._shortener.reading():

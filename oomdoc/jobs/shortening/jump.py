@@ -1,6 +1,7 @@
 """One jump of a loop: how many rounds it leaves out, and what they would have done."""
 
 import math
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING
 
 from oomdoc.jobs.shortening import lists
@@ -40,7 +41,7 @@ class Jump:
         self._given = given
         self._use = use
 
-    def take(self, awaited: list[Comparison]) -> None:
+    def take(self, awaited: Mapping[Hashable, Comparison]) -> None:
         shortener, history, pace = self._shortener, self._history, self._pace
         rounds = min((one.rounds_left(count) for one, count in self._given.items()), default=math.inf)
         if history.length is None and any(one.is_loader for one in self._given):
@@ -48,12 +49,10 @@ class Jump:
         is_epoch = pace.steps > 1
         if not rounds or shortener.effort.runs_on(history, shortener.clock, self._rest_allocations(rounds), is_epoch):
             return
-        if any(one.is_remote for one in self._given):  # so a stream here only takes its items from a queue
-            for stream in self._streams():
-                stream.is_reading = False
         slots = history.counters.rated_slots()
-        growing = [GrowingList(slot.value, rate) for slot, rate in slots if not isinstance(slot.value, int)]
-        round_bytes = self._kept_bytes(growing, rounds)
+        growing = [GrowingList(slot.value, rate) for slot, rate in slots if slot.is_list]
+        gathers = any(not (slot.is_list or slot.is_integer) for slot, _ in slots)
+        round_bytes = self._kept_bytes(growing, gathers, rounds)
         if round_bytes is None:
             return
         rounds = min(rounds, self._before_next_event(awaited, rounds))
@@ -61,6 +60,8 @@ class Jump:
             if history.length is None and not shortener.effort.waits_for_end(history):
                 shortener.cut(self._pass, list(self._given))
             return
+        if pace.steps == 1 and history.length is None and rounds != math.inf:
+            rounds = min(rounds, shortener.effort.longest_jump(self._pass.position + rounds))
         rounds = min(rounds, lists.most_rounds(growing, round_bytes, shortener.room_beside(self._use.peak_bytes)))
         rounds = self._leave_out_items(rounds)
         if rounds:
@@ -73,8 +74,11 @@ class Jump:
         rounds_a_pass = rounds + self._pass.rounds.count
         return self._use.allocations * (rounds + (passes - 1) * rounds_a_pass if passes > 1 else rounds)
 
-    def _kept_bytes(self, growing: list[GrowingList], rounds: float) -> int | None:
-        """What each round that is left out is to add to the lists. None if the next one has to be run."""
+    def _kept_bytes(self, growing: list[GrowingList], gathers: bool, rounds: float) -> int | None:
+        """What each round that is left out is to add to the lists. None if the next one has to be run.
+
+        A round `gathers` if it adds to a dict or an array. An evaluation's results may later go to the card at once.
+        """
         history = self._history
         own_bytes = sum(one.round_bytes for one in growing)
         if own_bytes and any(one.gave_largest for one in self._given):  # which is no measure of the others
@@ -87,7 +91,8 @@ class Jump:
             growth_bytes = 0
         elif is_proved and self._pace.steps and growth_bytes * rounds <= _SLIGHT_SHARE * self._use.peak_bytes:
             growth_bytes = 0
-        is_hidden = not self._pace.steps and self._pass.has_hidden_results and len(self._given) == 1
+        is_in_comprehension = self._pass.has_hidden_results and len(self._given) == 1
+        is_hidden = not self._pace.backwards and (gathers or is_in_comprehension)
         if not (growth_bytes or history.is_novel or is_hidden):
             return own_bytes
         if self._shortener.effort.follows_change(history):
@@ -100,24 +105,34 @@ class Jump:
             self._shortener.note_unseen("the rest of the loop, whose results are gathered", history.place)
         return own_bytes
 
-    def _before_next_event(self, awaited: list[Comparison], most_rounds: float) -> float:
+    def _before_next_event(self, awaited: Mapping[Hashable, Comparison], most_rounds: float) -> float:
         """How many rounds there are before one of the job's tests has an outcome that must be run."""
         ticks_a_round = max(1, self._pace.backwards)
-        ticks = ticks_without_flip(awaited, (most_rounds + 1) * ticks_a_round)
+        history = self._history
+        # A search with no bound is slow, and its result stands.
+        outcomes = {(key, one.latest): one for key, one in awaited.items()}
+        undecided = [one for outcome, one in outcomes.items() if outcome not in history.lasting_outcomes]
+        ticks = ticks_without_flip(undecided, (most_rounds + 1) * ticks_a_round)
+        if ticks == most_rounds == math.inf:
+            history.lasting_outcomes.update(outcomes)
         if self._pace.backwards:
             ticks = min(ticks, self._shortener.appointments.ticks_to_next())
         return ticks if ticks == math.inf else ticks // ticks_a_round
 
     def _streams(self) -> list[Pass]:
+        """Those that read what they leave out. None does if its items come through a queue from another thread."""
+        if any(one.is_remote for one in self._given):
+            return []
         return [one for one in self._given if one.is_reading and not one.is_fed and one.length != math.inf]
 
     def _leave_out_items(self, rounds: float) -> int:
         """Move every pass on. A stream goes first, since it may turn out to have fewer items."""
         streams = self._streams()
+        is_remote = any(one.is_remote for one in self._given)
         rounds = int(min(rounds, 1 << 62))
         for one in sorted(self._given, key=lambda one: one not in streams):
             if rounds:
-                rounds = one.leave_out(rounds * self._given[one]) // self._given[one]
+                rounds = one.leave_out(rounds * self._given[one], may_read=not is_remote) // self._given[one]
         return rounds
 
     def _catch_up(
@@ -127,7 +142,7 @@ class Jump:
         shortener, history = self._shortener, self._history
         debug.log.debug("At %s, %d rounds of %d steps are left out", history.place, rounds, self._pace.steps)
         for slot, rate in earlier_slots:
-            if isinstance(slot.value, int) and slot.is_unchanged:  # reading a stream may have counted already
+            if slot.is_integer and slot.is_unchanged:  # reading a stream may have counted already
                 slot.set(slot.value + rounds * rate)
         lists.extend_all(growing, rounds, round_bytes, shortener.progress.tracker.seen)
         shortener.progress.add(rounds, self._pace, self._start, is_growing=round_bytes > 0)

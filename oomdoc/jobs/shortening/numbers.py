@@ -106,7 +106,7 @@ def ticks_without_flip(comparisons: list[Comparison], most_ticks: float) -> floa
 def first_new_outcome(comparisons: list[Comparison], most_ticks: int) -> int | None:
     """In how many ticks the first of these flips, if that is within `most_ticks` and the last horizon."""
     start = 1
-    for horizon in HORIZONS:
+    for horizon in HORIZONS if comparisons else ():
         ticks = numpy.arange(start, min(horizon, most_ticks) + 1)
         flips = [_first_flip(comparison, ticks) for comparison in comparisons] if len(ticks) else []
         if any(flips):

@@ -14,7 +14,7 @@ _MOST_ITEMS_FROM_ONE = 8
 class Source(Protocol):
     """The iterator behind a pass."""
 
-    def leave_out(self, count: int) -> int:
+    def leave_out(self, count: int, may_read: bool) -> int:
         """Go past this many items, and return how many it could."""
 
 
@@ -63,8 +63,8 @@ class Pass:
             return float("inf")
         return max(0, (self.length - self.position - 1) // items_a_round)
 
-    def leave_out(self, count: int) -> int:
+    def leave_out(self, count: int, may_read: bool) -> int:
         source = self.source()
-        count = count if source is None else source.leave_out(count)
+        count = count if source is None else source.leave_out(count, may_read)
         self.position += count
         return count

@@ -75,6 +75,7 @@ class Rounds:
             self.traced.end()
         if not self.history:
             return
+        self.history.lasting_outcomes.clear()  # the next pass may start its counters anew
         if not self._pass.is_cut:
             self.history.length = self._pass.position
             self.history.has_whole_pass |= not self.history.is_shortened
@@ -112,7 +113,7 @@ class Rounds:
         use = shortener.use_since(start, self._start_clock, self)
         self.count += 1
         history.note(pace, use, is_last=any(one.is_at_end for one in given))
-        history.note_outcomes(comparisons)
+        history.note_outcomes(self._earlier_comparisons)
         self._churning_rounds = self._churning_rounds + 1 if use.churn > self._churn else 0
         self._churn = use.churn
         if pace.backwards:
@@ -130,7 +131,7 @@ class Rounds:
             # What a test has just switched on may first show in the next round.
             has_flipped = any(earlier.get(key, one).latest != one.latest for key, one in awaited.items())
             if is_foreseen and not has_flipped and not self._is_unsettled(history, given):
-                Jump(shortener, self._pass, history, start, pace, given, use).take(list(awaited.values()))
+                Jump(shortener, self._pass, history, start, pace, given, use).take(awaited)
                 self._counts = history.counters.read(None)
         self._begin()
 

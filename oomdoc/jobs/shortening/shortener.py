@@ -68,9 +68,8 @@ class Shortener(StepListener):
         return iterable if self.here.is_reading else items_of(site, iterable, self)
 
     def length_of(self, collection: Any, length: int) -> int:
-        rates = {
-            one: rate for one in self._listening() if (rate := _history(one).counters.list_rates.get(id(collection)))
-        }
+        rates = {one: _history(one).counters.list_rates.get(id(collection), 0) for one in self._listening()}
+        rates = {one: rate for one, rate in rates.items() if rate}
         return traced(length, rates) if rates else length
 
     def live_rounds(self) -> list[Round]:
