@@ -54,6 +54,10 @@ _CHANGES = (
     "recent.append(block(128))",
     "kept.append(block(128))\nif len(kept) == {window}: kept.clear()",
     "kept.append(block(128))\nif len(kept) > {window}: kept.pop(0)",
+    "kept.append(block(128))\nif state.step % {window} == 0: kept = []\nif state.step == {step}: sample({rows})",
+    "kept.append(block(128))\nif state.step % {window} == 0: kept.clear()\nif epoch == {epoch}: rows = {rows}",
+    "rows = 256 + state.step * {rows} // {steps}",
+    "rows = 256 * (1 + min(epoch, {epoch}))",
 )
 
 

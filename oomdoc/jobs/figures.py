@@ -7,12 +7,11 @@ from torch.optim import Optimizer
 from oomdoc.jobs.plan import STEADY_STEPS
 from oomdoc.watcher.observations import Loop
 from oomdoc.watcher.steps.events import OPTIMIZER, StepListener
-from oomdoc.watcher.steps.growth import STEPS_TO_PROVE_GROWTH
+from oomdoc.watcher.steps.growth import STEADY_SHARE, STEPS_TO_PROVE_GROWTH
 from oomdoc.watcher.steps.tracker import STEPS_TO_SETTLE, StepTracker
 from oomdoc.watcher.weights import own_part, weights_in
 
 _STEPS_BEFORE_GROWTH = 2  # the optimizer's state is complete after these, and a leak is still small
-_STEADY_SHARE = 0.001  # of the peak. A step that adds less has only met the allocator's rounding
 
 
 class OptimizerUse(NamedTuple):
@@ -50,7 +49,7 @@ class TrialFigures(StepListener):
 
     @property
     def has_peak_risen(self) -> bool:
-        return self.peak_rise_bytes > _STEADY_SHARE * self.allocated_bytes
+        return self.peak_rise_bytes > STEADY_SHARE * self.allocated_bytes
 
     def is_unsettled(self, steps: int) -> bool:
         """Whether the step after so many might yet take more than the last."""

@@ -48,10 +48,19 @@ class FixEffect(Protocol):
 
 
 class Ending(Protocol):
-    """The trial, as whatever decides that it has shown enough sees it."""
+    """The ways in which a job can end its trial, without returning from `run`."""
 
-    def end(self) -> NoReturn: ...
-    def ask_to_be_watched(self) -> NoReturn: ...
+    def stop(self) -> NoReturn:
+        """It has shown enough."""
+
+    def finish(self, error: BaseException | None) -> NoReturn:
+        """It has come to its own end, or failed."""
+
+    def hand_over(self, process: "JobProcess") -> NoReturn:
+        """It has turned out to be that process."""
+
+    def ask_to_be_watched(self) -> NoReturn:
+        """Its memory grows, which only a watched trial can explain."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +77,6 @@ class TrialContext:
     is_watched: bool
     trial: Ending
     open_card: Callable[[], "Watcher | None"]  # sets `tracker.meter`. Only a watched trial has a watcher
-    end: Callable[[BaseException | None], NoReturn]  # for a job that ends, or fails, and does not return from `run`
-    hand_over: "Callable[[JobProcess], NoReturn]"  # ends the trial, since the job has turned out to be that process
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ Size = tuple[int, ...]
 
 # The optimizer's state is made in the first step and used in the second. The third shows that nothing has changed.
 STEADY_STEPS = 3
+AFFORDABLE_STEPS = 64  # a judgement: so many cost a second or two, and are run where they might show more
 
 BATCH = "B"  # with a number before it, a multiple of the batch
 EDGES, GRAPHS = "8B", "G"  # where the batch counts a graph's nodes

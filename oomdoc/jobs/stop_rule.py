@@ -2,15 +2,13 @@
 
 from oomdoc.jobs.figures import TrialFigures
 from oomdoc.jobs.job import Ending
+from oomdoc.jobs.plan import AFFORDABLE_STEPS
 from oomdoc.jobs.shortening.lists import fill_queues
 from oomdoc.watcher.observations import Loop
 from oomdoc.watcher.steps.events import StepListener
 from oomdoc.watcher.steps.growth import STEPS_TO_PROVE_GROWTH, growth_of, has_risen
 from oomdoc.watcher.steps.leaks import Leak, leak_in
 from oomdoc.watcher.steps.tracker import StepTracker
-
-# The most steps that a trial takes to see a holder level off. They cost a second or two.
-AFFORDABLE_STEPS = 64
 
 
 class StopRule(StepListener):
@@ -47,7 +45,7 @@ class StopRule(StepListener):
             fill_queues(self._tracker.seen)
             return
         self.has_ended = True
-        self._trial.end()
+        self._trial.stop()
 
     def _must_follow_growth(self, loop: Loop) -> bool:
         """Whether more steps are needed, to learn if memory grows for good."""

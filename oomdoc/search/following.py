@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from oomdoc.jobs.plan import Plan
+from oomdoc.jobs.plan import AFFORDABLE_STEPS, Plan
 from oomdoc.jobs.shortening.route import Route
 from oomdoc.record.options import Options
 from oomdoc.record.outcome_kinds import FITS, INDEX, MEMORY, MODEL
@@ -19,7 +19,6 @@ from oomdoc.trials.runner import Runner, measured
 # A route's peak may differ from the whole job's by the larger of these. Over many steps, rounding moves it as much.
 _SAME_PEAK_SHARE = 0.02
 _SAME_PEAK_BYTES = MIB
-_MOST_STEPS_WATCHED = 64  # a judgement: a script with no more is watched to its end, so that every fault is met
 
 
 class Following:
@@ -58,7 +57,8 @@ class Following:
         coverage = self.coverage
         assert self.plan.script
         own_limits = self.plan.script.limits
-        is_short = bool(coverage and coverage.reached_end and 0 < coverage.total_steps <= _MOST_STEPS_WATCHED)
+        # A short script is watched to its end, so that every fault is met.
+        is_short = bool(coverage and coverage.reached_end and 0 < coverage.total_steps <= AFFORDABLE_STEPS)
         self._change_plan(limits=coverage.limits if coverage else None)  # watching is slower, and must get as far
         measurement = self._devices.measure(self._options, snapshot, self._route if is_short else None)
         self._change_plan(limits=own_limits)

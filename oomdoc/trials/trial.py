@@ -12,6 +12,7 @@ from oomdoc.engines.choose import Choice
 from oomdoc.engines.engine import Engine
 from oomdoc.jobs.figures import TrialFigures, use_of
 from oomdoc.jobs.job import FixEffect, JobRun, LoadedJob, TrialContext
+from oomdoc.jobs.launching.job_process import JobProcess
 from oomdoc.record.outcome_kinds import ELSEWHERE, FITS, GROWS, INDEX, MEMORY, MODEL, TIMEOUT
 from oomdoc.system import frames
 from oomdoc.system.units import counted, format_bytes
@@ -67,8 +68,6 @@ class Trial:
             is_watched=request.watched,
             trial=self,
             open_card=self._open_card,
-            end=lambda error: self._end(error, has_finished=not error),
-            hand_over=lambda process: self._leave(Outcome(ELSEWHERE, job_process=process)),
         )
         tracker.listeners += [self._figures, self._caught]
         self._run = self._job.start(context)
@@ -83,8 +82,14 @@ class Trial:
             self._end(error)
         self._end(None, has_finished=True)
 
-    def end(self) -> NoReturn:
+    def stop(self) -> NoReturn:
         self._end(None)
+
+    def finish(self, error: BaseException | None) -> NoReturn:
+        self._end(error, has_finished=not error)
+
+    def hand_over(self, process: JobProcess) -> NoReturn:
+        self._leave(Outcome(ELSEWHERE, job_process=process))
 
     def ask_to_be_watched(self) -> NoReturn:
         self._stop_watching()

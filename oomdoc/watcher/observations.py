@@ -86,17 +86,13 @@ class Holding:
     through_graph: bool = False  # most of the bytes are kept by the tensors' graphs
     has_graph: bool = False
     through_exception: bool = False
-    bound_bytes: int | None = None  # what a deque with a `maxlen` will hold when it is full
+    is_bounded: bool = False  # each tensor lies in a deque that has a `maxlen`
     in_library: bool = False
     visible_bytes: int = 0  # of the tensors themselves, which as views may keep far more
     stored_by: LineUse | None = None
     function: str | None = None  # the library's that made them
     code: str | None = None  # of the line at `place`
     is_read: bool = False  # the code does more with it than add to it
-
-    @property
-    def is_bounded(self) -> bool:
-        return self.bound_bytes is not None
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from oomdoc.jobs.command.loaders import Loader, Loaders
 from oomdoc.jobs.shortening.route import Route
-from oomdoc.jobs.shortening.shortener import Shortener
+from oomdoc.jobs.shortening.shortener import Shortener, unseen_at
 from oomdoc.record.schema import Coverage, Moment, Unseen
-from oomdoc.system import frames
 from oomdoc.system.frames import Place
 from oomdoc.system.units import counted
 
@@ -33,7 +32,7 @@ def coverage_of(
         tried=tuple(dict.fromkeys([*tried, *(["to the script's end"] if has_finished else [])])),
         missed=tuple(dict.fromkeys(missed)),
         in_validation=bool(failed_at and failed_at.in_validation),
-        steps=seen.training_steps - progress.left_out_steps,
+        steps=progress.steps_run,
         saw_validation=_saw_validation(shortener),
         reached_end=has_finished,
         unseen=tuple(dict.fromkeys(unseen)),
@@ -57,7 +56,7 @@ def _stages_tried(shortener: Shortener) -> Iterator[str]:
         yield f"{counted(progress.tracker.model_calls, 'call')} of a model"
         return
     steps = counted(progress.steps, "training step")
-    yield f"{progress.steps - progress.left_out_steps:,} of {steps}" if progress.left_out_steps else steps
+    yield f"{progress.steps_run:,} of {steps}" if progress.left_out_steps else steps
     if progress.epochs > 1:
         epochs = counted(progress.epochs, "epoch")
         yield f"{progress.epochs - progress.left_out_epochs:,} of {epochs}" if progress.left_out_epochs else epochs
@@ -68,10 +67,11 @@ def _stages_tried(shortener: Shortener) -> Iterator[str]:
 def _unread_inputs(shortener: Shortener, used: list[Loader]) -> Iterator[Unseen]:
     for history in shortener.histories.values():
         if history.has_unread_items and history.may_have_larger_input:
-            yield _at(history.place, "larger inputs in the rest of the loop")
+            yield unseen_at(history.place, "larger inputs in the rest of the loop")
     for loader in used:
         if loader.scan and loader.scan.may_have_larger and loader.batches.is_shortened:
-            yield _at(loader.place or Place(), f"samples larger than any of the {loader.scan.scanned:,} that were read")
+            what = f"samples larger than any of the {loader.scan.scanned:,} that were read"
+            yield unseen_at(loader.place or Place(), what)
 
 
 def _samples_tried(loader: Loader) -> list[str]:
@@ -82,10 +82,6 @@ def _samples_tried(loader: Loader) -> list[str]:
 
 def _samples_missed(loader: Loader) -> list[str]:
     if not loader.scan:
-        return [str(_at(loader.place or Place(), "the sizes of samples that cannot be scanned"))]
+        return [str(unseen_at(loader.place or Place(), "the sizes of samples that cannot be scanned"))]
     unscanned = 0 if loader.scan.may_have_larger else loader.scan.total - loader.scan.scanned
     return [f"the sizes of {unscanned:,} of {loader.scan.total:,} samples, for lack of time"] if unscanned else []
-
-
-def _at(place: Place, what: str) -> Unseen:
-    return Unseen(what, place.file and frames.shown_path(place.file), place.line)

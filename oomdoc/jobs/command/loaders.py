@@ -12,6 +12,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from oomdoc.compat import patches
+from oomdoc.compat.loaders import loads_on_demand
 from oomdoc.jobs.command.batches import Batches, Wish
 from oomdoc.jobs.command.fetching import fetch
 from oomdoc.jobs.command.plan import LoaderLine, Scan, ScanKey
@@ -254,8 +255,7 @@ class _IndexedBatches(_LoadersItems):
         return batch
 
     def _worst_owed(self) -> int:
-        has_worker = hasattr(self._iterator, "_workers") or not hasattr(self._iterator, "_dataset_fetcher")
-        is_delayed = has_worker and self._loader.passes == 1
+        is_delayed = self._loader.passes == 1 and not loads_on_demand(self._iterator)
         return self._loader.batches.worst_count + (_PREFETCHED_BATCHES if is_delayed else 0)
 
     def _wants_worst(self) -> bool:

@@ -5,10 +5,9 @@ from collections.abc import Callable
 import torch
 
 from oomdoc.jobs.figures import TrialFigures
-from oomdoc.jobs.plan import STEADY_STEPS
+from oomdoc.jobs.plan import AFFORDABLE_STEPS, STEADY_STEPS
 from oomdoc.jobs.shortening.route import Route
 from oomdoc.jobs.shortening.shortener import Shortener
-from oomdoc.jobs.stop_rule import AFFORDABLE_STEPS
 from oomdoc.watcher.observations import Loop
 from oomdoc.watcher.steps.events import ModelCall, StepListener
 from oomdoc.watcher.steps.growth import STEPS_TO_PROVE_GROWTH, has_risen
@@ -22,20 +21,16 @@ class RouteEnd(StepListener):
     def __init__(self, route: Route, shortener: Shortener, figures: TrialFigures, end: Callable[[], None]) -> None:
         self._route = route
         self._shortener = shortener
+        self._progress = shortener.progress
         self._tracker = shortener.progress.tracker
         self._figures = figures
         self._end = end
 
     @property
-    def steps(self) -> int:
-        """Of training, that were run."""
-        return self._tracker.seen.training_steps - self._shortener.progress.left_out_steps
-
-    @property
     def has_shown_enough(self) -> bool:
         """Whether the trial has an answer, if it has to end now."""
         if self._tracker.optimizers:
-            return self.steps >= 2
+            return self._progress.steps_run >= 2
         return self._tracker.all_steps >= STEADY_STEPS
 
     def on_call(self, call: ModelCall) -> None:
@@ -50,18 +45,19 @@ class RouteEnd(StepListener):
         shortener = self._shortener
         if self._route is Route.FIRST_STEPS:
             self._end()
-        has_no_loop = not shortener.histories and self.steps >= AFFORDABLE_STEPS
+        has_no_loop = not shortener.histories and self._progress.steps_run >= AFFORDABLE_STEPS
         if self._route is Route.INTO_SECOND_EPOCH and (shortener.ended_epochs or has_no_loop):
             self._end()
 
     def _is_steady(self, loop: Loop) -> bool:
-        has_long_steps = self._tracker.backwards > _MANY_MICRO_BATCHES * self.steps
-        if self.steps < (2 if has_long_steps else STEADY_STEPS) or not self._tracker.have_all_stepped:
+        steps = self._progress.steps_run
+        has_long_steps = self._tracker.backwards > _MANY_MICRO_BATCHES * steps
+        if steps < (2 if has_long_steps else STEADY_STEPS) or not self._tracker.have_all_stepped:
             return False
         owes_largest = any(one.owes_largest for one in list(self._shortener.open_passes))
         points = loop.resting.points
         may_leak = len(points) < STEPS_TO_PROVE_GROWTH and has_risen(points)
-        return not (owes_largest or may_leak or self._figures.is_unsettled(self.steps))
+        return not (owes_largest or may_leak or self._figures.is_unsettled(steps))
 
     def _end_if_spent(self) -> None:
         if self.has_shown_enough and self._shortener.effort.is_spent(self._shortener.clock):

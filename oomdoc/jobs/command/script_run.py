@@ -34,7 +34,7 @@ from oomdoc.jobs.launching import forks
 from oomdoc.jobs.launching.program import MODULE, Program
 from oomdoc.jobs.launching.starter import Starter
 from oomdoc.jobs.launching.typed import Command
-from oomdoc.jobs.plan import Plan
+from oomdoc.jobs.plan import AFFORDABLE_STEPS, Plan
 from oomdoc.jobs.settings.overrides import Overrides
 from oomdoc.jobs.settings.reading import FilesRead, follow_parsers, keep_parsers_messages
 from oomdoc.jobs.settings.switches import Switch, number_in
@@ -42,7 +42,6 @@ from oomdoc.jobs.shortening.effort import Effort
 from oomdoc.jobs.shortening.plain_numbers import accept_traced_numbers
 from oomdoc.jobs.shortening.route import Patience
 from oomdoc.jobs.shortening.shortener import Shortener
-from oomdoc.jobs.stop_rule import AFFORDABLE_STEPS
 from oomdoc.jobs.tracing import hooks
 from oomdoc.jobs.tracing.branches import Branches
 from oomdoc.jobs.tracing.rest import rest_of_job
@@ -88,10 +87,10 @@ class ScriptRun:
         self._main_model = MainModel(tracker, self._points, is_planning=not plan)
         patience = Patience(self._script_plan.limits if self._script_plan else None)
         effort = Effort(context.route, patience, context.options.timeout_seconds)
-        self._shortener = Shortener(tracker, effort, give_up=context.trial.end)
+        self._shortener = Shortener(tracker, effort, give_up=context.trial.stop)
         self._loaders = Loaders(self._shortener, self._script_plan.scans if self._script_plan else {})
         self._branches = Branches(self._shortener.live_rounds)
-        self._route_end = RouteEnd(context.route, self._shortener, context.figures, context.trial.end)
+        self._route_end = RouteEnd(context.route, self._shortener, context.figures, context.trial.stop)
         tracker.listeners += [self._points, self._main_model, self._shortener.progress, self._shortener, self._loaders]
         tracker.listeners.append(self._route_end)  # last, since it may end the trial
 
@@ -109,11 +108,11 @@ class ScriptRun:
         context, program = self._context, self._script.program
         options, plan = context.options, context.plan
         if not program:
-            context.hand_over(self._starter.find_job(self._script.command))
+            context.trial.hand_over(self._starter.find_job(self._script.command))
         random.seed(0)  # which a fork has just seeded by chance
         sys.argv[:] = program.argv
         if not plan:
-            self._starter.search_children(program, context.hand_over, self._has_called_model)
+            self._starter.search_children(program, context.trial.hand_over, self._has_called_model)
         follow_frameworks(self._overridden, self._switches, self._loaders)
         TrainersMicroBatches(self._shortener.progress)
         if plan:
@@ -138,14 +137,14 @@ class ScriptRun:
         finally:
             child = None if self._has_called_model() else self._starter.child_that_used_card()
             if child:
-                context.hand_over(child)
+                context.trial.hand_over(child)
 
     def is_excused(self, error: BaseException) -> bool:
         """Whether the job has trained well, and then failed where a trial's own doing may be the cause.
 
         Under another batch or a fix, that is only where it also failed as it is. Anything else is a refusal.
         """
-        is_late = self._shortener.has_left_out or self._route_end.steps > AFFORDABLE_STEPS
+        is_late = self._shortener.has_left_out or self._shortener.progress.steps_run > AFFORDABLE_STEPS
         has_answer = self.has_shown_enough or any(one.is_shortened for one in self._shortener.histories.values())
         if not is_late or not has_answer or failures.kind_of(error) != MODEL:
             return False
@@ -201,7 +200,7 @@ class ScriptRun:
         """Open the card and start tracking, when the script first uses CUDA."""
         if forks.is_loaders_worker():
             return
-        forks.at_end_of_child(self._context.end)  # if the script has forked, the trial goes on here
+        forks.at_end_of_child(self._context.trial.finish)  # if the script has forked, the trial goes on here
         settings = cuda.allocator_settings()
         if settings:  # torch read them at its import, before the script could set them
             cuda.configure_allocator(settings.replace("cudaMallocAsync", "native"))
@@ -223,7 +222,7 @@ class ScriptRun:
     def _why_invalid(self) -> str | None:
         """Why this run does not stand for the job that was planned, if it does not."""
         script = self._script_plan
-        if script and script.trains and not self._route_end.steps:
+        if script and script.trains and not self._shortener.progress.steps_run:
             return "The script took no training step."
         effective_batch = getattr(self._context.options, "effective_batch", None)
         if script and script.batch_knob and effective_batch:
@@ -252,7 +251,7 @@ class ScriptRun:
             has_adapters=model.has_adapters,
             optimizer_place=model.optimizer_place,
             has_later_steps=self._starter.has_later_steps(self._script.command),
-            trains=self._route_end.steps > 0,
+            trains=self._shortener.progress.steps_run > 0,
             ranks=ranks.simulated_ranks(),
         )
         return dataclasses.replace(

@@ -38,6 +38,15 @@ class Path(NamedTuple):
     keys: tuple[str | int, ...]  # a variable's name, and then those of attributes or items
 
 
+class Cycle(NamedTuple):
+    """The lengths, between rounds, of a list that the job fills and then empties."""
+
+    rate: int
+    shortest: int
+    longest: int
+    is_due: bool = False  # it has not been at its fullest since memory last changed
+
+
 class Slot(NamedTuple):
     """Where a path leads just now. Do not keep it: it holds the job's objects."""
 
@@ -82,6 +91,7 @@ class Counters:
         self.list_rates: dict[int, int] = {}  # by the id of each list that is traced
         self._rates: dict[Path, int] = {}  # of those that have gained in two rounds running
         self._gains: dict[Path, int] | None = None  # in the latest round
+        self._cycles: dict[Path, Cycle] = {}
         self._measured_rounds = 0
 
     @property
@@ -92,6 +102,9 @@ class Counters:
     def is_settled(self) -> bool:
         """Whether the rates are known, and none has just stopped."""
         return self._measured_rounds >= 2 and all((self._gains or {}).get(path) for path in self._rates)
+
+    def search_again(self) -> None:
+        self.list_rates, self._rates, self._gains, self._measured_rounds = {}, {}, None, 0
 
     def read(self, earlier: dict[Path, tuple[int, int]] | None) -> dict[Path, tuple[int, int]]:
         """Each candidate's count and, for a list, its identity. `earlier` is from the start of a whole round."""
@@ -105,7 +118,10 @@ class Counters:
             is_replaced = now[path][1] != earlier[path][1]
             if gain < 0 and not is_replaced and not slots[path].is_integer:
                 self._cyclic.add(path)
-            is_cyclic = gain < 0 or path in self._cyclic or is_replaced or wraps_round(slots[path].value)
+            if gain < 0 and slots[path].is_list:
+                self._note_emptying(path, longest=earlier[path][0], shortest=now[path][0])
+            was_cyclic = path in self._cyclic or path in self._cycles
+            is_cyclic = gain < 0 or was_cyclic or is_replaced or wraps_round(slots[path].value)
             if not is_cyclic and (gain > 0 or self._gains is not None):
                 gains[path] = gain
             last_gain = (self._gains or {}).get(path)
@@ -116,13 +132,13 @@ class Counters:
         self._measured_rounds += 1
         unread = {path: gain for path, gain in (self._gains or {}).items() if path not in now or path not in earlier}
         self._gains = unread | gains
-        return {path: reading for path, reading in now.items() if path in self._gains}
+        return {path: reading for path, reading in now.items() if path in self._gains or path in self._cycles}
 
     def slots(self) -> dict[Path, Slot]:
         """Where the counters are just now. Of two paths to one place, only the first is given."""
         running = {frame.f_code: frame for frame in _running_frames()}
         found: dict[Any, tuple[Path, Slot]] = {}
-        for path in self._gains or ():
+        for path in (*(self._gains or ()), *self._cycles):
             slot = _resolve(path, running[path.code]) if path.code in running else None
             if slot:
                 found.setdefault(_identity(slot), (path, slot))
@@ -132,17 +148,29 @@ class Counters:
         """Each counter's place, with what a round adds to it."""
         return [(slot, self._rates[path]) for path, slot in self.slots().items() if path in self._rates]
 
+    def cycling_slots(self) -> list[tuple[Slot, Cycle]]:
+        slots = self.slots() if self._cycles else {}
+        return [(slot, self._cycles[path]) for path, slot in slots.items() if path in self._cycles and slot.is_list]
+
+    def await_cycles(self) -> None:
+        self._cycles = {path: cycle._replace(is_due=True) for path, cycle in self._cycles.items()}
+
     def trace(self, this_round: Round) -> None:
         """Swap each integer for a traced one. A list's length is traced where the user's code tests it."""
         assert self._gains is not None
         this_round.is_listening = True
         self.list_rates = {}
         for path, slot in self.slots().items():
-            rate = self._rates.get(path) or self._gains[path]
+            rate = self._rates.get(path) or self._gains.get(path, 0)
             if slot.is_list:
                 self.list_rates[id(slot.value)] = rate
             elif rate and slot.is_integer:
                 slot.set(traced(slot.value, {this_round: rate}))
+
+    def _note_emptying(self, path: Path, longest: int, shortest: int) -> None:
+        rate = self._cycles[path].rate if path in self._cycles else self._rates.get(path, 0)
+        if rate > 0:
+            self._cycles[path] = Cycle(rate, shortest, longest)
 
 
 def _running_frames() -> Iterator[types.FrameType]:

@@ -1,4 +1,4 @@
-"""How much of a job a trial runs for real, though it could be left out. Needs no torch.
+"""How much of a job a trial runs for real, though it could be left out.
 
 Work is counted in allocations, which are the same on every machine. The clock only stops a job that is slow in other
 ways, and does so through `Patience`. All the amounts are judgements, which trade the user's wait against a change that

@@ -1,4 +1,4 @@
-"""What the rounds of one loop have shown so far, over all its passes. Needs no torch."""
+"""What the rounds of one loop have shown so far, over all its passes."""
 
 import statistics
 from collections import Counter, deque
@@ -9,9 +9,8 @@ from oomdoc.jobs.shortening.counters import Counters, Path
 from oomdoc.jobs.shortening.numbers import Comparison
 from oomdoc.jobs.shortening.progress import Pace
 from oomdoc.system.frames import Place
-from oomdoc.watcher.steps.growth import STEPS_TO_PROVE_GROWTH
+from oomdoc.watcher.steps.growth import STEADY_SHARE, STEPS_TO_PROVE_GROWTH
 
-_STEADY_SHARE = 0.001  # of a round's own peak. One that adds less has only met the allocator's rounding
 _LEAST_SIZES = 3  # that differ, for inputs to vary. Two may be those of two stages
 _MAX_SIZES = 4096  # that are counted. A judgement that bounds the memory
 _SIGHTINGS = 2  # of a test's outcome, before it may be left out. The first makes workspaces and caches
@@ -88,7 +87,7 @@ class LoopHistory:
             self.pace = pace
         self._latest_pace = pace
         passing_bytes = use.peak_bytes - use.resting_bytes
-        is_higher = passing_bytes - self._most_passing_bytes > _STEADY_SHARE * use.peak_bytes
+        is_higher = passing_bytes - self._most_passing_bytes > STEADY_SHARE * use.peak_bytes
         is_larger = use.input_elements > self._most_elements
         self.novel_rounds = self.novel_rounds + 1 if is_higher or is_larger else 0
         self._most_elements = max(self._most_elements, use.input_elements)
@@ -127,6 +126,7 @@ class LoopHistory:
 
     def forget_outcomes(self) -> None:
         self._harmless.clear()
+        self.counters.await_cycles()
 
     def awaited(self, comparisons: Mapping[Hashable, Comparison]) -> dict[Hashable, Comparison]:
         """Those with an outcome that has to be run."""

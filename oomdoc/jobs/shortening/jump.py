@@ -7,17 +7,18 @@ from typing import TYPE_CHECKING
 from oomdoc.jobs.shortening import lists
 from oomdoc.jobs.shortening.counters import Slot
 from oomdoc.jobs.shortening.history import LoopHistory, RoundUse
-from oomdoc.jobs.shortening.lists import GrowingList
+from oomdoc.jobs.shortening.lists import CyclingList, GrowingList
 from oomdoc.jobs.shortening.numbers import Comparison, ticks_without_flip
 from oomdoc.jobs.shortening.passes import Pass
 from oomdoc.jobs.shortening.progress import Pace, Reading
 from oomdoc.system import debug
-from oomdoc.watcher.steps.growth import MIN_BYTES_PER_STEP, STEPS_TO_PROVE_GROWTH
+from oomdoc.watcher.steps.growth import MIN_BYTES_PER_STEP, STEADY_SHARE, STEPS_TO_PROVE_GROWTH
 
 if TYPE_CHECKING:
     from oomdoc.jobs.shortening.shortener import Shortener
 
 _SLIGHT_SHARE = 0.01  # of the peak. A judgement: growth that adds no more in the whole pass is not waited for
+_ANY_ROUNDS = 1 << 62  # for a stream, which finds its own end
 
 
 class Jump:
@@ -40,6 +41,7 @@ class Jump:
         self._pace = pace
         self._given = given
         self._use = use
+        self._is_remote = any(one.is_remote for one in given)  # its items come through a queue from another thread
 
     def take(self, awaited: Mapping[Hashable, Comparison]) -> None:
         shortener, history, pace = self._shortener, self._history, self._pace
@@ -55,7 +57,10 @@ class Jump:
         round_bytes = self._kept_bytes(growing, gathers, rounds)
         if round_bytes is None:
             return
-        rounds = min(rounds, self._before_next_event(awaited, rounds))
+        before_event = self._before_next_event(awaited, rounds)
+        if round_bytes:  # the event may empty the lists, so the round in which they are fullest is run
+            before_event = max(0, before_event - 1)
+        rounds = min(rounds, before_event)
         if rounds == math.inf and not self._streams():
             if history.length is None and not shortener.effort.waits_for_end(history):
                 shortener.cut(self._pass, list(self._given))
@@ -63,9 +68,17 @@ class Jump:
         if pace.steps == 1 and history.length is None and rounds != math.inf:
             rounds = min(rounds, shortener.effort.longest_jump(self._pass.position + rounds))
         rounds = min(rounds, lists.most_rounds(growing, round_bytes, shortener.room_beside(self._use.peak_bytes)))
-        rounds = self._leave_out_items(rounds)
+        cycling = self._cycling_lists()
+        rounds = self._leave_out_items(lists.in_phase(cycling, int(min(rounds, _ANY_ROUNDS))))
         if rounds:
+            for one in cycling:
+                one.advance(rounds, shortener.progress.tracker.seen)
             self._catch_up(rounds, slots, growing, round_bytes)
+
+    def _cycling_lists(self) -> list[CyclingList]:
+        """Those that hold enough to matter."""
+        found = [CyclingList(slot.value, cycle) for slot, cycle in self._history.counters.cycling_slots()]
+        return [one for one in found if one.fullest_bytes > STEADY_SHARE * self._use.peak_bytes]
 
     def _rest_allocations(self, rounds: float) -> float:
         """What the loop would still make, here and in the later rounds of the loops around it."""
@@ -85,25 +98,34 @@ class Jump:
             return None
         growth_bytes = history.growth_bytes
         is_proved = history.rising_rounds >= STEPS_TO_PROVE_GROWTH
-        is_explained = lists.explains(growing, growth_bytes)
-        if growth_bytes and is_explained and (is_proved or growth_bytes < MIN_BYTES_PER_STEP):
-            own_bytes = max(own_bytes, growth_bytes) if any(one.has_graph for one in growing) else own_bytes
+        if growth_bytes and lists.explains(growing, growth_bytes) and (is_proved or growth_bytes < MIN_BYTES_PER_STEP):
+            if any(one.has_graph for one in growing):  # which keeps more than the tensors show
+                own_bytes = max(own_bytes, growth_bytes)
             growth_bytes = 0
         elif is_proved and self._pace.steps and growth_bytes * rounds <= _SLIGHT_SHARE * self._use.peak_bytes:
             growth_bytes = 0
-        is_in_comprehension = self._pass.has_hidden_results and len(self._given) == 1
-        is_hidden = not self._pace.backwards and (gathers or is_in_comprehension)
-        if not (growth_bytes or history.is_novel or is_hidden):
-            return own_bytes
-        if self._shortener.effort.follows_change(history):
+        is_changing = bool(growth_bytes) or history.is_novel
+        if (is_changing or self._hides_results(gathers)) and not self._gives_up_following(is_changing):
             return None
-        if is_proved or history.novel_rounds >= STEPS_TO_PROVE_GROWTH:
-            self._shortener.note_unseen("the rest of the loop, whose memory was still growing", history.place)
-        elif growth_bytes or history.is_novel:
-            return None
-        elif not history.has_whole_pass:
-            self._shortener.note_unseen("the rest of the loop, whose results are gathered", history.place)
         return own_bytes
+
+    def _hides_results(self, gathers: bool) -> bool:
+        """Whether it is an evaluation whose results go where nothing can be added in the job's place."""
+        is_in_comprehension = self._pass.has_hidden_results and len(self._given) == 1
+        return not self._pace.backwards and (gathers or is_in_comprehension)
+
+    def _gives_up_following(self, is_changing: bool) -> bool:
+        """Whether to jump in a loop that should be run, since it has taken too long. Says what is then not seen."""
+        shortener, history = self._shortener, self._history
+        if shortener.effort.follows_change(history):
+            return False
+        if max(history.rising_rounds, history.novel_rounds) >= STEPS_TO_PROVE_GROWTH:
+            shortener.note_unseen("the rest of the loop, whose memory was still growing", history.place)
+        elif is_changing:  # which may yet pass
+            return False
+        elif not history.has_whole_pass:
+            shortener.note_unseen("the rest of the loop, whose results are gathered", history.place)
+        return True
 
     def _before_next_event(self, awaited: Mapping[Hashable, Comparison], most_rounds: float) -> float:
         """How many rounds there are before one of the job's tests has an outcome that must be run."""
@@ -120,19 +142,17 @@ class Jump:
         return ticks if ticks == math.inf else ticks // ticks_a_round
 
     def _streams(self) -> list[Pass]:
-        """Those that read what they leave out. None does if its items come through a queue from another thread."""
-        if any(one.is_remote for one in self._given):
+        """Those that read what they leave out."""
+        if self._is_remote:
             return []
         return [one for one in self._given if one.is_reading and not one.is_fed and one.length != math.inf]
 
-    def _leave_out_items(self, rounds: float) -> int:
+    def _leave_out_items(self, rounds: int) -> int:
         """Move every pass on. A stream goes first, since it may turn out to have fewer items."""
         streams = self._streams()
-        is_remote = any(one.is_remote for one in self._given)
-        rounds = int(min(rounds, 1 << 62))
         for one in sorted(self._given, key=lambda one: one not in streams):
             if rounds:
-                rounds = one.leave_out(rounds * self._given[one], may_read=not is_remote) // self._given[one]
+                rounds = one.leave_out(rounds * self._given[one], may_read=not self._is_remote) // self._given[one]
         return rounds
 
     def _catch_up(

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from oomdoc.compat.tensors import base_of, tree_leaves, tree_map
+from oomdoc.jobs.shortening.counters import Cycle
 from oomdoc.system.heap import instances_of
 from oomdoc.trace.ledger import rounded
 from oomdoc.watcher.observations import Observations
@@ -49,6 +50,38 @@ class GrowingList:
             stand_in = _stand_in_for(original, share * round_bytes, seen)
             added = tree_map(lambda leaf, new=stand_in: new if leaf is original else leaf, self._latest)
             self._items.extend(added * (share if len(self._items) < _MAX_ITEMS else 1))
+
+
+class CyclingList:
+    """A list that the job empties every so many rounds. After a jump it must be as full as the real job's."""
+
+    def __init__(self, items: MutableSequence[Any], cycle: Cycle) -> None:
+        self._growing = GrowingList(items, cycle.rate)
+        self._period = (cycle.longest - cycle.shortest) // cycle.rate + 1
+        self._is_due = cycle.is_due
+        # The round that fills it is run. An empty list has no item to repeat.
+        self._most_added_rounds = max(0, (cycle.longest - len(items)) // cycle.rate - 1) if items else 0
+        self.fullest_bytes = self._period * self._growing.round_bytes if items else math.inf
+
+    def most_rounds(self, rounds: int) -> int:
+        """Of these: whole periods, and then no more than fill the list. Only the job itself can empty it."""
+        if self._is_due:
+            return min(rounds, self._most_added_rounds)
+        return rounds - max(0, rounds % self._period - self._most_added_rounds)
+
+    def advance(self, rounds: int, seen: Observations) -> None:
+        added_rounds = min(rounds % self._period, self._most_added_rounds)
+        if added_rounds:
+            self._growing.extend(added_rounds, self._growing.round_bytes, seen)
+
+
+def in_phase(lists: list[CyclingList], rounds: int) -> int:
+    """The most of these rounds that suits every list."""
+    while True:
+        fewer = min((cycling.most_rounds(rounds) for cycling in lists), default=rounds)
+        if fewer == rounds:
+            return rounds
+        rounds = fewer
 
 
 def most_rounds(lists: list[GrowingList], round_bytes: int, room_bytes: float) -> float:

@@ -67,6 +67,10 @@ class Progress(StepListener):
         return self.tracker.seen.training_steps
 
     @property
+    def steps_run(self) -> int:
+        return self.steps - self.left_out_steps
+
+    @property
     def backwards(self) -> int:
         return self.tracker.backwards + self.left_out_backwards
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
-from oomdoc.jobs.shortening.counters import Counters, Path
+from oomdoc.jobs.shortening.counters import Path
 from oomdoc.jobs.shortening.history import LoopHistory
 from oomdoc.jobs.shortening.jump import Jump
 from oomdoc.jobs.shortening.numbers import Comparison, Round
@@ -123,7 +123,7 @@ class Rounds:
         if self._can_be_shortened(pace, given):
             if history.rising_rounds == _RISES_BEFORE_SEARCH and history.rounds > STEPS_TO_PROVE_GROWTH:
                 # A list may have begun to grow since they were found.
-                history.counters = Counters(shortener.cyclic_paths)
+                history.counters.search_again()
                 self._counts = None
             self._counts = history.counters.read(self._counts)
             is_foreseen = was_listening and pace == self._expected_pace and history.counters.is_settled

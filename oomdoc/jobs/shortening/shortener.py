@@ -189,7 +189,7 @@ class Shortener(StepListener):
             self.note_unseen("the rest of the loop, whose end cannot be foreseen", one.place)
 
     def note_unseen(self, what: str, place: Place) -> None:
-        self.unseen[Unseen(what, place.file and frames.shown_path(place.file), place.line)] = None
+        self.unseen[unseen_at(place, what)] = None
 
     # The tracker's events
 
@@ -229,6 +229,10 @@ class _Closed:
 
 
 _CLOSED = _Closed()
+
+
+def unseen_at(place: Place, what: str) -> Unseen:
+    return Unseen(what, place.file and frames.shown_path(place.file), place.line)
 
 
 def _history(this_round: Round) -> LoopHistory:

@@ -163,7 +163,7 @@ class Inspection:
             through_graph=through_graph,
             has_graph=through_graph or any(self.tensors[block].grad_fn for block in own),
             through_exception=".tb_frame" in labels,
-            bound_bytes=_bound_bytes(links, total_bytes),
+            is_bounded=all(any(hop.is_bounded for hop in link.path()) for link in links),
             in_library=bool(holder.path()[0].library_function),
             visible_bytes=sum(min(block.bytes, self._visible_bytes[block]) for block in own),
             stored_by=self.storing_line(holder, blocks) or self.storing_line(heaviest, blocks),
@@ -312,17 +312,6 @@ def variables_to_be_replaced(entries: Iterable[types.TracebackType]) -> dict[typ
         for entry, file in files.items()
         if frames.origin_of(file) == frames.USER
     }
-
-
-def _bound_bytes(links: list[Link], held_bytes: int) -> int | None:
-    """What these tensors will come to, if each lies in a deque that has a `maxlen`."""
-    least_share = min(map(_filled_share, links))
-    return round(held_bytes / least_share) if least_share else None
-
-
-def _filled_share(link: Link) -> float:
-    """How full the emptiest bounded deque on the way to a tensor is, or 0 if there is none."""
-    return min((hop.filled_share for hop in link.path() if hop.filled_share), default=0)
 
 
 def _named_holder(variable: Link, links: list[Link]) -> str:

@@ -36,7 +36,7 @@ class Link:
 
     parent: "Link | None"
     label: str  # `name`, `.attribute` or `[key]`; empty for a hop that has no spelling
-    filled_share: float | None = None  # of a deque that has a `maxlen`
+    is_bounded: bool = False  # it is a deque that has a `maxlen`
     is_module: bool = False
     library_function: str | None = None  # whose variable it is
     replaced_at: Place | None = None  # for a variable that was about to be assigned
@@ -151,7 +151,7 @@ def _walk(queue: deque[tuple[Any, Link]], found: Reach) -> None:
             link.is_module = True
             found.modules.append((value, link))
         elif type(value) is deque and value.maxlen and value:
-            link.filled_share = len(value) / value.maxlen
+            link.is_bounded = True
         queue += ((child, Link(link, label)) for label, child in children_of(value) if type(child) not in _ATOMS)
 
 

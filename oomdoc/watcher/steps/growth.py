@@ -11,6 +11,7 @@ MAX_POINTS = 2048  # of one series. A judgement that bounds its memory
 MIN_GROWTH_BYTES = MIB  # less is noise, unless it came at every step
 STEPS_TO_PROVE_GROWTH = 8  # random sizes rise so many times in a row once in 40,000 tries
 MIN_BYTES_PER_STEP = 8 * KIB  # a list of scalar losses stays below it, and would take years to matter
+STEADY_SHARE = 0.001  # of the peak. A step that adds less has only met the allocator's rounding
 # The rest are judgements, which trade missing a leak against calling noise one.
 _WARM_UP_POINTS = 1  # the first step makes the optimizer's state and the workspaces
 _MIN_POINTS = 4  # or one fewer, if the job ran out
