@@ -20,7 +20,7 @@ from oomdoc.search.choosing_fixes import FoundFixes, find_fixes, untried_notes
 from oomdoc.search.devices import Devices, Measurement, started
 from oomdoc.search.evidence import cases_with_evidence, why_nothing_fits
 from oomdoc.search.find_ceilings import find_ceilings
-from oomdoc.search.following import Following, holds_to_end, lengthen_route
+from oomdoc.search.following import Following, holds_to_end, lengthen_route, note_short_of_end
 from oomdoc.search.frontier import with_frontier
 from oomdoc.search.knobs import knob_of, with_knobs
 from oomdoc.search.verdict import is_close_call
@@ -53,7 +53,9 @@ def examine(
             following = Following(devices, options, plan, earlier) if plan.script else None
             measurement = _measure(devices, options, snapshot_path, following)
             plan = following.plan if following else plan
-            ceilings, fixes, smallest_card = _search(devices, options, plan, measurement, pool)
+            coverage = following.coverage if following else None
+            has_reached_end = bool(coverage and coverage.reached_end)
+            ceilings, fixes, smallest_card = _search(devices, options, plan, measurement, has_reached_end, pool)
             if ceilings and options.frontier:
                 ceilings = with_frontier(ceilings, devices, options, pool)
             if further_cards and devices.simulator:
@@ -67,7 +69,7 @@ def examine(
                 measured_with=measuring_flags(asked),
                 ceilings=ceilings and dataclasses.replace(ceilings, trials=devices.verdict_runner.trials),
                 fixes=fixes,
-                coverage=following.coverage if following else None,
+                coverage=coverage,
                 smallest_card=smallest_card,
             )
     finally:
@@ -75,7 +77,7 @@ def examine(
 
 
 def _search(
-    devices: Devices, options: Options, plan: Plan, measurement: Measurement, pool: Executor
+    devices: Devices, options: Options, plan: Plan, measurement: Measurement, has_reached_end: bool, pool: Executor
 ) -> tuple[Ceilings | None, tuple[TriedFix, ...], str | None]:
     """The ceilings, the fixes and the smallest card that would do.
 
@@ -90,7 +92,13 @@ def _search(
         if plan.script and found.recommended and not failing and not holds_to_end(devices, found.recommended):
             failing.append(found.recommended)
         if not failing or not lengthen_route(devices, failing[0]):
-            return ceilings, found.fixes, found.smallest_card
+            break
+    if has_reached_end:  # or else the report names what was not seen already
+        for one in advised:
+            note_short_of_end(devices, one, f"batch {one.batch}")
+        if found.recommended:
+            note_short_of_end(devices, found.recommended, "the first fix")
+    return ceilings, found.fixes, found.smallest_card
 
 
 def _complete_plan(devices: Devices, plan: Plan, options: Options, pool: Executor) -> tuple[Plan, Options]:

@@ -116,6 +116,18 @@ def holds_to_end(devices: Devices, options: Options) -> bool:
     return not runner or runner.run(options, route=Route.WHOLE).kind not in (MEMORY, MODEL)
 
 
+def note_short_of_end(devices: Devices, options: Options, name: str) -> None:
+    """Say so if the job was not seen to its end with these options, which are advised."""
+    runner = devices.search_runner
+    if not runner:
+        return
+    outcome = runner.run(options, route=Route.WHOLE)
+    if not (outcome.fits and outcome.coverage and outcome.coverage.reached_end):
+        unseen = outcome.coverage.unseen if outcome.coverage else ()
+        why = f"Not seen: {unseen[0]}." if unseen else outcome.message.partition("\n")[0]
+        devices.notes.append(f"With {name}, the job was not seen to its end. {why}")
+
+
 def lengthen_route(devices: Devices, options: Options) -> bool:
     """Make the search's route the shortest on which this job fails. Returns False if it is the longest already."""
     runner = devices.search_runner

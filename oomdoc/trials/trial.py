@@ -13,6 +13,7 @@ from oomdoc.engines.engine import Engine
 from oomdoc.jobs.figures import TrialFigures, use_of
 from oomdoc.jobs.job import FixEffect, JobRun, LoadedJob, TrialContext
 from oomdoc.jobs.launching.job_process import JobProcess
+from oomdoc.jobs.shortening.route import Route
 from oomdoc.record.outcome_kinds import ELSEWHERE, FITS, GROWS, INDEX, MEMORY, MODEL, TIMEOUT
 from oomdoc.system import frames
 from oomdoc.system.units import counted, format_bytes
@@ -26,7 +27,8 @@ from oomdoc.watcher.failures import out_of_memory_in
 from oomdoc.watcher.steps.tracker import StepTracker
 from oomdoc.watcher.watcher import Watcher
 
-_MAX_EVENTS = 2_000_000  # a trial is short, so its history can hold every step of even a very large model
+_MAX_EVENTS = 2_000_000  # in the history of a trial's first steps, which holds those of even a very large model
+_MAX_EVENTS_BEYOND = 400_000  # on a longer route, where several snapshots are taken. One of these takes 3 s
 _WARNING_SECONDS = 1  # how long before the worker's watchdog a trial times itself out, so as to say how far it got
 _STUCK_SHARE = 0.8  # of the timeout. The rest is for making the outcome
 _SLIGHT_KEPT_SHARE = 0.03  # of the peak: the error to which the tests hold the cost of a sample
@@ -102,7 +104,8 @@ class Trial:
         for fix in self._fixes:
             fix.on_device(meter)
         if request.watched:
-            self._watcher = Watcher(self._tracker, meter, max_events=_MAX_EVENTS)
+            max_events = _MAX_EVENTS if request.route is Route.FIRST_STEPS else _MAX_EVENTS_BEYOND
+            self._watcher = Watcher(self._tracker, meter, max_events=max_events)
         return self._watcher
 
     def _end(self, error: BaseException | None, has_finished: bool = False, was_caught: bool = False) -> NoReturn:

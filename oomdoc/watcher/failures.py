@@ -7,6 +7,7 @@ import traceback
 from types import TracebackType
 
 import torch
+from rich.text import Text
 
 from oomdoc.messages.reading import read_failure, read_message
 from oomdoc.record.outcome_kinds import INDEX, MEMORY, MODEL, OUR_FAULT
@@ -69,6 +70,7 @@ def is_our_fault(error: BaseException) -> bool:
 def describe(error: BaseException) -> str:
     """The exception with the user's own file and line, and none of oomdoc's frames."""
     summary = traceback.format_exception_only(error)[-1].strip()[:_MAX_MESSAGE_CHARACTERS]
+    summary = Text.from_ansi(summary).plain  # torch puts some of its words in bold
     frame = frames.telling_frame(frames.stack_of(error), at_worst=frames.TORCH)
     if isinstance(error, SyntaxError) and error.filename:
         frame = {"filename": error.filename, "line": error.lineno or 1}

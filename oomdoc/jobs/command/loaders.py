@@ -15,6 +15,7 @@ from oomdoc.compat import patches
 from oomdoc.compat.loaders import loads_on_demand
 from oomdoc.jobs.command.batches import Batches, Wish
 from oomdoc.jobs.command.fetching import fetch
+from oomdoc.jobs.command.library_loops import follow_callers_loops
 from oomdoc.jobs.command.plan import LoaderLine, Scan, ScanKey
 from oomdoc.jobs.command.samples import SampleReader, scan
 from oomdoc.jobs.plan import STEADY_STEPS
@@ -96,6 +97,7 @@ class Loaders(StepListener):
         new = Loader(frames.users_place(), batch, length_of(sampler) or length_of(loader.dataset))
         if len(self.made) < _MAX_LOADERS_TRACED:
             self.lines += _users_lines(batch)
+            follow_callers_loops()
         key = (new.place, batch, new.samples, self._scan_key(loader, new.samples), type(sampler))
         self._known[loader] = self.made.setdefault(key, new)
         owner = _class_with_iter(loader)
@@ -120,6 +122,7 @@ class Loaders(StepListener):
         if not known or _class_with_iter(loader) is not owner or shortener.here.is_reading:
             return start(loader)
         known.passes += 1
+        follow_callers_loops()
         self._count_epoch(known)
         known.batches.wish = Wish.OWN if known.passes == 1 else Wish.WORST
         with shortener.reading():

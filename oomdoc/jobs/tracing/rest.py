@@ -22,6 +22,9 @@ def rest_of_job(stack: Iterable[Frame]) -> list[Unseen]:
     outermost: Unseen | None = None
     has_met_loop = False
     for frame in stack:
+        if frame["name"] == "forward":  # the rest of a model is no part of the job in its own right
+            later, outermost, has_met_loop = [], None, False
+            continue
         if frames.origin_of(frame["filename"]) != frames.USER:
             continue
         file, line = frames.shown_path(frame["filename"]), frame["line"]
