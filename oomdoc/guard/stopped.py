@@ -38,7 +38,7 @@ class Prevented:
 
     def notes(self) -> list[str]:
         """The notes for a report on trials, whose output is not kept."""
-        names = first_few([Path(path).name for path in self.files])
+        names = first_few(list(dict.fromkeys(Path(path).name for path in self.files)))
         size = f"; {format_bytes(self.written_bytes)}" if self.written_bytes else ""
         discarded = f"Your files are untouched: what the code wrote or deleted was discarded ({names}{size})."
         return [discarded, *self.stopped_notes()] if self.files else self.stopped_notes()

@@ -39,7 +39,10 @@ def _when(moment: Moment | None, coverage: Coverage) -> str:
         return f"in validation, in {time}" if moment.in_validation else f"in {time}"
     if moment.steps <= _FIRST_STEPS:
         return "in validation" if moment.in_validation else ""
-    return f"in validation, after step {moment.steps:,}" if moment.in_validation else f"in step {moment.steps + 1:,}"
+    if moment.in_validation:
+        return f"in validation, after step {moment.steps:,}"
+    # Memory that rises little by little may have got there in a step that was left out.
+    return f"{'by' if coverage.steps < coverage.total_steps else 'in'} step {moment.steps + 1:,}"
 
 
 def setting(knob: Knob, value: int | None) -> str:

@@ -54,8 +54,8 @@ def examine(
             measurement = _measure(devices, options, snapshot_path, following)
             plan = following.plan if following else plan
             coverage = following.coverage if following else None
-            has_reached_end = bool(coverage and coverage.reached_end)
-            ceilings, fixes, smallest_card = _search(devices, options, plan, measurement, has_reached_end, pool)
+            was_all_seen = bool(coverage and coverage.reached_end and not coverage.unseen)
+            ceilings, fixes, smallest_card = _search(devices, options, plan, measurement, was_all_seen, pool)
             if ceilings and options.frontier:
                 ceilings = with_frontier(ceilings, devices, options, pool)
             if further_cards and devices.simulator:
@@ -77,7 +77,7 @@ def examine(
 
 
 def _search(
-    devices: Devices, options: Options, plan: Plan, measurement: Measurement, has_reached_end: bool, pool: Executor
+    devices: Devices, options: Options, plan: Plan, measurement: Measurement, was_all_seen: bool, pool: Executor
 ) -> tuple[Ceilings | None, tuple[TriedFix, ...], str | None]:
     """The ceilings, the fixes and the smallest card that would do.
 
@@ -93,7 +93,7 @@ def _search(
             failing.append(found.recommended)
         if not failing or not lengthen_route(devices, failing[0]):
             break
-    if has_reached_end:  # or else the report names what was not seen already
+    if was_all_seen:  # or else the report names what was not seen already
         for one in advised:
             note_short_of_end(devices, one, f"batch {one.batch}")
         if found.recommended:

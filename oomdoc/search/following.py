@@ -90,11 +90,12 @@ class Following:
         """Those that could show all, from the shortest."""
         coverage = self._whole.coverage
         peak_epoch = coverage.peak_at.epoch if coverage and coverage.peak_at else 0
+        peaks_in_validation = bool(coverage and coverage.peak_at and coverage.peak_at.in_validation)
         for route in list(Route)[: list(Route).index(self._route)]:
             # A fix, or a smaller batch, may make validation the peak.
             if route is Route.FIRST_STEPS and (peak_epoch > 1 or (coverage and coverage.saw_validation)):
                 continue
-            if route is not Route.INTO_SECOND_EPOCH or peak_epoch <= 2:
+            if route is not Route.INTO_SECOND_EPOCH or peak_epoch <= 2 or peaks_in_validation:
                 yield route
 
     def _shows_all(self, runner: Runner, route: Route) -> bool:
@@ -122,8 +123,8 @@ def note_short_of_end(devices: Devices, options: Options, name: str) -> None:
     if not runner:
         return
     outcome = runner.run(options, route=Route.WHOLE)
-    if not (outcome.fits and outcome.coverage and outcome.coverage.reached_end):
-        unseen = outcome.coverage.unseen if outcome.coverage else ()
+    unseen = outcome.coverage.unseen if outcome.coverage else ()
+    if unseen or not outcome.fits:
         why = f"Not seen: {unseen[0]}." if unseen else outcome.message.partition("\n")[0]
         devices.notes.append(f"With {name}, the job was not seen to its end. {why}")
 

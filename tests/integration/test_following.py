@@ -49,7 +49,7 @@ def headline(done):
     return " ".join(done.stdout.split())
 
 
-@pytest.mark.parametrize("seed", [2, 3, 7, 8, 12])
+@pytest.mark.parametrize("seed", [*range(17), 99])
 def test_a_generated_job_has_the_peak_and_the_steps_of_its_uncut_run(oomdoc, write, seed):
     write("job.py", generated_jobs.job(seed))
     fitted = oomdoc("fit", *QUICK, "job.py", record=True).record
@@ -111,6 +111,54 @@ def test_a_rare_evaluation_is_reached_or_named(oomdoc, script, test, fits, is_un
     assert (f"train.py:{line})" in done.stdout) == is_unseen
 
 
+def test_a_librarys_index_keeps_up_with_its_loader(oomdoc, script, write):
+    write("site-packages/trainer.py", """
+        from torch.utils.data import DataLoader
+        def train(data, learn):
+            loader = DataLoader(data, 4)
+            for index, (x,) in enumerate(loader):
+                learn(x.repeat(256 if index == 70_000 else 1, 1))
+    """)  # fmt: skip
+    script("""
+        sys.path.append("site-packages")
+        import trainer
+        trainer.train(rows(400_000), learn)
+    """)
+    assert headline(oomdoc("fit", *QUICK, "train.py")).startswith("✗ train.py runs out, by step 70,001")
+
+
+def test_batches_from_a_thread_are_counted_once(oomdoc, script):
+    script("""
+        import queue, threading
+        def prefetched(loader):
+            ready = queue.Queue(2)
+            def load():
+                for batch in loader:
+                    ready.put(batch)
+                ready.put(None)
+            threading.Thread(target=load, daemon=True).start()
+            while (batch := ready.get()) is not None:
+                yield batch
+        for epoch in range(3):
+            for (x,) in prefetched(DataLoader(rows(4000), 4)):
+                learn(x)
+    """)
+    coverage = oomdoc("fit", *QUICK, "train.py", record=True).record["coverage"]
+    assert (coverage["total_steps"], coverage["reached_end"]) == (3000, True)
+
+
+def test_a_safe_batch_that_is_not_seen_to_the_end_is_named(oomdoc, script):
+    line = script("""
+        batch_size = 512
+        for step in range(3):
+            learn(torch.zeros(batch_size, 1))
+        while batch_size < 512:  # here
+            learn(torch.zeros(batch_size, 1))
+    """)
+    notes = oomdoc("fit", *CARD, "--no-fixes", "train.py", record=True).record["notes"]
+    assert any("not seen to its end" in note and f"train.py:{line}" in note for note in notes)
+
+
 def test_a_loop_without_an_end_is_cut_and_named(oomdoc, script):
     line = script("""
         loader = DataLoader(rows(400), 4)
@@ -165,11 +213,11 @@ def test_an_error_at_the_end_of_a_long_job_leaves_its_answer(oomdoc, script):
     line = script("""
         for step in range(100_000):
             learn(torch.zeros(4, 1))
-        import no_such_exporter  # here
+        raise ModuleNotFoundError("no \\x1b[1mexporter\\x1b[0m")  # here
     """)
     done = oomdoc("fit", *QUICK, "train.py", record=True)
     assert (done.stdout[0], done.record["coverage"]["reached_end"]) == ("?", False)
-    assert f"train.py:{line}: ModuleNotFoundError" in headline(done)
+    assert f"train.py:{line}: ModuleNotFoundError: no exporter" in headline(done)
 
 
 WORST_BATCHES = {  # each with the rows that the model then gets

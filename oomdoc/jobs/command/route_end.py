@@ -1,10 +1,8 @@
 """Ends a script's trial where its route does, or when it has taken all the effort that it may."""
 
-from collections.abc import Callable
-
 import torch
 
-from oomdoc.jobs.figures import TrialFigures
+from oomdoc.jobs.job import TrialContext
 from oomdoc.jobs.plan import AFFORDABLE_STEPS, STEADY_STEPS
 from oomdoc.jobs.shortening.route import Route
 from oomdoc.jobs.shortening.shortener import Shortener
@@ -18,13 +16,15 @@ _MANY_MICRO_BATCHES = 8  # in a step, which then costs too much to be repeated f
 class RouteEnd(StepListener):
     """`ScriptRun` makes one, and adds it last to the tracker's listeners."""
 
-    def __init__(self, route: Route, shortener: Shortener, figures: TrialFigures, end: Callable[[], None]) -> None:
-        self._route = route
+    def __init__(self, context: TrialContext, shortener: Shortener) -> None:
+        script = context.plan and context.plan.script
+        self._route = context.route
+        self._validates = bool(script and script.validates)
         self._shortener = shortener
         self._progress = shortener.progress
         self._tracker = shortener.progress.tracker
-        self._figures = figures
-        self._end = end
+        self._figures = context.figures
+        self._end = context.trial.stop
 
     @property
     def has_shown_enough(self) -> bool:
@@ -42,12 +42,15 @@ class RouteEnd(StepListener):
     def on_step(self, loop: Loop) -> None:
         if not loop.is_training or not self._is_steady(loop):
             return
-        shortener = self._shortener
-        if self._route is Route.FIRST_STEPS:
+        if self._route is Route.FIRST_STEPS or (self._route is Route.INTO_SECOND_EPOCH and self._has_seen_epoch()):
             self._end()
-        has_no_loop = not shortener.histories and self._progress.steps_run >= AFFORDABLE_STEPS
-        if self._route is Route.INTO_SECOND_EPOCH and (shortener.ended_epochs or has_no_loop):
-            self._end()
+
+    def _has_seen_epoch(self) -> bool:
+        """With a validation, if the job has one. That may come by the step, in a later epoch."""
+        if self._validates and not self._tracker.seen.saw_validation:
+            return False
+        has_no_loop = not self._shortener.histories and self._progress.steps_run >= AFFORDABLE_STEPS
+        return bool(self._shortener.ended_epochs) or has_no_loop
 
     def _is_steady(self, loop: Loop) -> bool:
         steps = self._progress.steps_run

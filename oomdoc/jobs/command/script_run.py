@@ -90,7 +90,7 @@ class ScriptRun:
         self._shortener = Shortener(tracker, effort, give_up=context.trial.stop)
         self._loaders = Loaders(self._shortener, self._script_plan.scans if self._script_plan else {})
         self._branches = Branches(self._shortener.live_rounds)
-        self._route_end = RouteEnd(context.route, self._shortener, context.figures, context.trial.stop)
+        self._route_end = RouteEnd(context, self._shortener)
         tracker.listeners += [self._points, self._main_model, self._shortener.progress, self._shortener, self._loaders]
         tracker.listeners.append(self._route_end)  # last, since it may end the trial
 
