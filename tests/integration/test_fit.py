@@ -231,7 +231,8 @@ def test_lightning_is_validated_and_fixed_by_its_own_settings(oomdoc, script):
     record = oomdoc("fit", *CARD, "--no-search", "train.py", record=True, libraries=LIBRARIES).record
     coverage = record["coverage"]
     assert (coverage["saw_validation"], coverage["epochs"], coverage["total_steps"]) == (True, 2, 2 * 1250)
-    assert coverage["reached_end"] and coverage["steps"] < 500 and not coverage["unseen"]
+    assert coverage["reached_end"] and not coverage["unseen"]
+    assert coverage["steps"] < 1000  # however fast the machine is: 20,000 allocations are about 850 of these steps
     assert "accumulate_grad_batches=2  # in Trainer(...)" in record["fixes"][0]["code"] and record["fixes"][0]["fits"]
 
 
