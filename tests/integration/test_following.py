@@ -171,6 +171,23 @@ def test_a_loop_without_an_end_is_cut_and_named(oomdoc, script):
     assert (done.stdout[0], done.returncode, done.record["coverage"]["unseen"][0]["line"]) == ("?", 0, line)
 
 
+def test_an_error_late_in_an_epoch_leaves_unseen_only_what_never_ran(oomdoc, script):
+    line = script("""
+        import copy
+        average = copy.deepcopy(net).eval()
+        for epoch in range(9):
+            for step in range(5000):
+                learn(torch.zeros(4, 1))
+                assert (epoch, step) != (2, 4000)
+            with torch.no_grad():
+                average(torch.zeros(4, 1).cuda())
+        evaluate(8)  # here
+    """)
+    coverage = oomdoc("fit", *QUICK, "train.py", record=True).record["coverage"]
+    assert ([part["line"] for part in coverage["unseen"][1:]], coverage["saw_validation"]) == ([line], True)
+    assert "of the first 14,001 training steps" in coverage["tried"][0]
+
+
 def test_a_checkpoint_is_hollow_and_can_be_loaded_again(oomdoc, script, write):
     pytest.importorskip("safetensors")
     best = write("best.pt", "trained for a week")

@@ -29,6 +29,13 @@ def test_no_flip_comes_before_the_one_that_is_foreseen(test, start, rate, n):
     assert first_new_outcome(list(this_round.end().values()), 5000) == counted
 
 
+def test_a_progress_bars_tests_are_not_awaited():
+    for file, awaited in (("/v/site-packages/tqdm/std.py", 0), ("/home/me/progress/train.py", 1)):
+        this_round = Round(loop=None, pass_id=0, is_listening=True)
+        assert eval(compile("step < 9", file, "eval"), {"step": traced(7, {this_round: 1})})
+        assert len(this_round.end()) == awaited
+
+
 def test_it_is_saved_and_shown_as_a_plain_number():
     step = traced(7, {Round(loop=None, pass_id=0, is_listening=True): 1})
     assert [type(pickle.loads(pickle.dumps(step))), type(copy.deepcopy(step / 2))] == [int, float]

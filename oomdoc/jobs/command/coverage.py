@@ -23,7 +23,7 @@ def coverage_of(
     seen = progress.tracker.seen
     used = [loader for loader in loaders.made.values() if loader.training_steps or loader.evaluation_steps]
     unseen = [*shortener.unseen, *_unread_inputs(shortener, used), *unreached]
-    tried = [*_stages_tried(shortener), *(text for loader in used for text in _samples_tried(loader))]
+    tried = [*_stages_tried(shortener, has_finished), *(text for loader in used for text in _samples_tried(loader))]
     missed = [str(part) for part in unseen]
     if not seen.training_steps:
         missed.append("training, since the script took no step")
@@ -50,16 +50,17 @@ def _saw_validation(shortener: Shortener) -> bool:
     return seen.saw_validation or seen.is_validating
 
 
-def _stages_tried(shortener: Shortener) -> Iterator[str]:
+def _stages_tried(shortener: Shortener, has_finished: bool) -> Iterator[str]:
     progress = shortener.progress
     if not progress.steps:
         yield f"{counted(progress.tracker.model_calls, 'call')} of a model"
         return
+    of = "of" if has_finished else "of the first"
     steps = counted(progress.steps, "training step")
-    yield f"{progress.steps_run:,} of {steps}" if progress.left_out_steps else steps
+    yield f"{progress.steps_run:,} {of} {steps}" if progress.left_out_steps else steps
     if progress.epochs > 1:
         epochs = counted(progress.epochs, "epoch")
-        yield f"{progress.epochs - progress.left_out_epochs:,} of {epochs}" if progress.left_out_epochs else epochs
+        yield f"{progress.epochs - progress.left_out_epochs:,} {of} {epochs}" if progress.left_out_epochs else epochs
     if _saw_validation(shortener):
         yield "validation"
 

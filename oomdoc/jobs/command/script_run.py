@@ -177,6 +177,7 @@ class ScriptRun:
 
     def _unreached(self, has_finished: bool, excused: BaseException | None) -> list[Unseen]:
         """The parts of the user's code that could use the GPU, and were not run."""
+        repeated_loops = {history.place for history in self._shortener.histories.values() if history.rounds}
         if has_finished:
             shortened = {history for history in self._shortener.histories.values() if history.is_shortened}
             unreached = self._branches.unseen(set(shortened))
@@ -184,10 +185,10 @@ class ScriptRun:
             cause = excused.__context__ if isinstance(excused, SystemExit) else None  # as when Hydra exits
             error = failures.describe(cause or excused).splitlines()[0]
             unreached = [Unseen(f"what follows an error, which the trial may have caused: {error}")]
-            unreached += rest_of_job(frames.stack_of(excused))[:-1]
+            unreached += rest_of_job(frames.stack_of(excused), repeated_loops)[:-1]
         else:
             frame = sys._current_frames().get(threading.main_thread().ident or 0)
-            unreached = [*rest_of_job(frames.live_stack(frame)), *self._branches.unseen(None)]
+            unreached = [*rest_of_job(frames.live_stack(frame), repeated_loops), *self._branches.unseen(None)]
         if self._script_plan and self._script_plan.has_later_steps:
             unreached.append(Unseen(f"what the command runs after {os.path.basename(self.name)}"))
         return unreached

@@ -7,6 +7,7 @@ is. This holds in any code that the number reaches, a library's too.
 
 import math
 import operator
+import re
 import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ _MAX_DEPTH = 12  # of operations in one number. A sum over many rounds' numbers 
 # Ticks ahead that are searched, in turn. The last is far beyond the steps of an ordinary job, and takes 50 ms.
 HORIZONS = (1 << 10, 1 << 15, 1 << 20, 1 << 23)
 _FAR_TICKS = numpy.array([1 << 26, 1 << 30])  # at which a test against a total, such as 100 million steps, has flipped
+# A progress bar's tests change only what is printed. Many turn on the clock too, and so are foreseen wrongly.
+_PROGRESS_BAR = re.compile(r"-packages/(.*/)?((tqdm|rich|progress)/|(tqdm|progress_?bar)\.py)")
 
 
 class Comparison(NamedTuple):
@@ -167,9 +170,12 @@ def _calculate(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> A
 
 def _compare(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> bool:
     outcome = bool(operation(left.real, right.real))
+    callers = _callers()
+    if _PROGRESS_BAR.search(callers[0][0]):
+        return outcome
     # A plain side is part of its identity, since one line may compare a counter with each of several milestones.
     constants = tuple(side.real for side in (left, right) if not _live_changes(side))
-    key = (_callers(), constants, getattr(left, "divisors", ()))
+    key = (callers, constants, getattr(left, "divisors", ()))
     for this_round, ahead in _ahead(operation, left, right).items():
         earlier = this_round.comparisons.get(key)
         if earlier or len(this_round.comparisons) < _MAX_COMPARISONS:

@@ -2,21 +2,22 @@
 
 import ast
 import linecache
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from oomdoc.jobs.tracing.gpu_use import GpuUse, described
 from oomdoc.record.schema import Unseen
 from oomdoc.system import frames
-from oomdoc.system.frames import Frame
+from oomdoc.system.frames import Frame, Place
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-def rest_of_job(stack: Iterable[Frame]) -> list[Unseen]:
+def rest_of_job(stack: Iterable[Frame], repeated_loops: Collection[Place] = ()) -> list[Unseen]:
     """The later statements that could use the GPU, and then the loop that was left.
 
-    `stack` runs innermost first, which is the order in which the job would go on.
+    `stack` runs innermost first, which is the order in which the job would go on. The `repeated_loops` are
+    known to have gone round at least once, as the innermost is taken to have.
     """
     later: list[Unseen] = []
     outermost: Unseen | None = None
@@ -32,11 +33,13 @@ def rest_of_job(stack: Iterable[Frame]) -> list[Unseen]:
         gpu_use = GpuUse(tree)
         blocks = list(_blocks_around(tree.body, line))
         loops = [current for current, _ in blocks if isinstance(current, _LOOPS)]
-        # The rest of the innermost loop's body has run in its earlier rounds, unless a branch says otherwise.
-        is_innermost = bool(loops) and not has_met_loop
+        # The rest of such a loop's body has run in its earlier rounds, unless a branch says otherwise.
+        repeated = [loop for loop in loops if Place(frame["filename"], loop.lineno) in repeated_loops]
+        if not has_met_loop:
+            repeated += loops[-1:]
         has_met_loop = has_met_loop or bool(loops)
-        if is_innermost:
-            blocks = blocks[: [current for current, _ in blocks].index(loops[-1]) + 1]
+        if repeated:
+            blocks = blocks[: [current for current, _ in blocks].index(repeated[0]) + 1]
             later.clear()
         for statements in (following for _, following in reversed(blocks)):
             for statement in statements:

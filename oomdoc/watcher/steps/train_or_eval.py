@@ -110,7 +110,9 @@ class TrainOrEval:
             self._calls_of_step.add(_key_of(call))
         if seen.training_steps and purpose in (Purpose.LEARNING, Purpose.EVALUATING):
             seen.is_validating = bool(self.evaluation_site) or not self._awaits_backward
-            seen.saw_validation |= seen.is_validating and not call.wants_gradients and self._is_validated(call.model)
+            if seen.is_validating and not call.wants_gradients and not call.model.training:
+                # The model that is validated may be a copy, with averaged weights.
+                seen.saw_validation |= any(type(learner) is type(call.model) for learner in self._learners)
 
 
 def _key_of(call: ModelCall) -> object:
