@@ -12,7 +12,7 @@ net[:3].requires_grad_(False)
 optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)
 loader = DataLoader(TensorDataset(torch.zeros(1, 16).expand({batches}, -1)), 1)
 class State:
-    step = 0
+    step = at = last = 0
 state, rows, kept, recent = State(), 256, [], collections.deque(maxlen={window})
 def learn(x):
     [torch.empty(1, device="cuda") for _ in range(60)]  # which makes a step count as much as a larger model's
@@ -58,6 +58,9 @@ _CHANGES = (
     "kept.append(block(128))\nif state.step % {window} == 0: kept.clear()\nif epoch == {epoch}: rows = {rows}",
     "rows = 256 + state.step * {rows} // {steps}",
     "rows = 256 * (1 + min(epoch, {epoch}))",
+    "state.now = block(128)\nrecent.append((state.last, state.now))\nstate.last = state.now",
+    "if len(kept) < {window}: kept.append(None)\nkept[state.at] = block(128)\nstate.at = (state.at + 1) % {window}\n"
+    "assert kept[-1] is not None",
 )
 
 

@@ -93,6 +93,8 @@ def _change_between(before: ScriptPlan | Outcome, after: Outcome, ratios: tuple[
     has_part_followed = any(has_followed(math.prod(now), math.prod(then)) for now, then in pairs)
     if not has_part_followed and not has_followed(after.input_bytes, before.input_bytes):
         return Effect.NOTHING
-    has_other_count = any(has_followed(now[0], then[0]) for now, then in pairs)
+    # A later input may be a recurrent state, whose first side counts the layers.
+    has_first_followed = any(has_followed(math.prod(now), math.prod(then)) for now, then in pairs[:1])
+    has_other_count = has_first_followed and any(has_followed(now[0], then[0]) for now, then in pairs)
     # With a loader whose batch has stayed, fewer samples in the input mean that there is less data.
     return Effect.BATCH if has_other_count and not before.loader_batch else Effect.INPUT

@@ -26,6 +26,8 @@ def is_close_call(devices: Devices, options: Options, measurement: Measurement, 
     card = with_nccl(devices.card, options)
     peak = need.breakdown.peak
     was_close = bool(on_card.case and diagnosis.is_close_call(on_card.case, findings))
+    if was_close and on_card.fits and devices.job.is_script:  # by a trial, as its safe batch is judged
+        return is_narrow(devices.verdict_runner, options, on_card)
     if on_card.kind != MEMORY or peak.at_failure:
         return was_close
     # The trial on the card ended early. The whole one shows whether more was to come.

@@ -14,7 +14,7 @@ import numpy
 import torch
 
 from oomdoc.compat.variables import locals_of, set_local
-from oomdoc.jobs.shortening.numbers import Round, TracedInt, traced, wraps_round
+from oomdoc.jobs.shortening.numbers import Round, TracedInt, modulus_of, traced
 from oomdoc.jobs.tracing import hooks
 from oomdoc.system import frames
 
@@ -92,6 +92,7 @@ class Counters:
         self._rates: dict[Path, int] = {}  # of those that have gained in two rounds running
         self._gains: dict[Path, int] | None = None  # in the latest round
         self._cycles: dict[Path, Cycle] = {}
+        self._moduli: dict[Path, int] = {}  # of the integers that wrap round
         self._measured_rounds = 0
 
     @property
@@ -120,8 +121,10 @@ class Counters:
                 self._cyclic.add(path)
             if gain < 0 and slots[path].is_list:
                 self._note_emptying(path, longest=earlier[path][0], shortest=now[path][0])
-            was_cyclic = path in self._cyclic or path in self._cycles
-            is_cyclic = gain < 0 or was_cyclic or is_replaced or wraps_round(slots[path].value)
+            if modulus := modulus_of(slots[path].value):
+                self._moduli[path] = modulus
+            was_cyclic = path in self._cyclic or path in self._cycles or path in self._moduli
+            is_cyclic = gain < 0 or is_replaced or was_cyclic
             if not is_cyclic and (gain > 0 or self._gains is not None):
                 gains[path] = gain
             last_gain = (self._gains or {}).get(path)
@@ -138,7 +141,7 @@ class Counters:
         """Where the counters are just now. Of two paths to one place, only the first is given."""
         running = {frame.f_code: frame for frame in _running_frames()}
         found: dict[Any, tuple[Path, Slot]] = {}
-        for path in (*(self._gains or ()), *self._cycles):
+        for path in (*(self._gains or ()), *self._cycles, *self._moduli):
             slot = _resolve(path, running[path.code]) if path.code in running else None
             if slot:
                 found.setdefault(_identity(slot), (path, slot))
@@ -151,6 +154,11 @@ class Counters:
     def cycling_slots(self) -> list[tuple[Slot, Cycle]]:
         slots = self.slots() if self._cycles else {}
         return [(slot, self._cycles[path]) for path, slot in slots.items() if path in self._cycles and slot.is_list]
+
+    def wrapping_slots(self) -> list[tuple[Slot, int]]:
+        """The place of each integer that wraps round, with its modulus."""
+        slots = self.slots() if self._moduli else {}
+        return [(slot, self._moduli[path]) for path, slot in slots.items() if path in self._moduli and slot.is_integer]
 
     def await_cycles(self) -> None:
         self._cycles = {path: cycle._replace(is_due=True) for path, cycle in self._cycles.items()}

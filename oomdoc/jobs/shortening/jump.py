@@ -52,7 +52,7 @@ class Jump:
         if not rounds or shortener.effort.runs_on(history, shortener.clock, self._rest_allocations(rounds), is_epoch):
             return
         slots = history.counters.rated_slots()
-        growing = [GrowingList(slot.value, rate) for slot, rate in slots if slot.is_list]
+        growing = lists.growing_lists([(slot.value, rate) for slot, rate in slots if slot.is_list])
         gathers = any(not (slot.is_list or slot.is_integer) for slot, _ in slots)
         round_bytes = self._kept_bytes(growing, gathers, rounds)
         if round_bytes is None:
@@ -99,7 +99,9 @@ class Jump:
         growth_bytes = history.growth_bytes
         is_proved = history.rising_rounds >= STEPS_TO_PROVE_GROWTH
         if growth_bytes and lists.explains(growing, growth_bytes) and (is_proved or growth_bytes < MIN_BYTES_PER_STEP):
-            if any(one.has_graph for one in growing):  # which keeps more than the tensors show
+            if is_proved:  # the latest round may be unlike the others, as an episode's first is
+                own_bytes = growth_bytes
+            elif any(one.has_graph for one in growing):  # which keeps more than the tensors show
                 own_bytes = max(own_bytes, growth_bytes)
             growth_bytes = 0
         elif is_proved and self._pace.steps and growth_bytes * rounds <= _SLIGHT_SHARE * self._use.peak_bytes:
@@ -164,7 +166,11 @@ class Jump:
         for slot, rate in earlier_slots:
             if slot.is_integer and slot.is_unchanged:  # reading a stream may have counted already
                 slot.set(slot.value + rounds * rate)
+        lists_by_length = {slot.amount: slot.value for slot, _ in earlier_slots if slot.is_list}
         lists.extend_all(growing, rounds, round_bytes, shortener.progress.tracker.seen)
+        for slot, modulus in history.counters.wrapping_slots():
+            if slot.amount in lists_by_length:  # a ring buffer's position, which is at its end while it fills
+                slot.set(len(lists_by_length[slot.amount]) % modulus)
         shortener.progress.add(rounds, self._pace, self._start, is_growing=round_bytes > 0)
         feeds = [one for one in self._given if not one.is_fed]
         history.has_unread_items |= not any(one.has_known_sizes or one in self._streams() for one in feeds)

@@ -24,11 +24,14 @@ _LEAST_EXPLAINED_SHARE = 0.5  # of a round's growth. The rest may be other small
 class GrowingList:
     """A list or a deque that gains `rate` items in each round. Do not keep it: it holds the job's list."""
 
-    def __init__(self, items: MutableSequence[Any], rate: int) -> None:
+    def __init__(self, items: MutableSequence[Any], rate: int, counted: set[int] | None = None) -> None:
+        """`counted` has the ids of tensors whose memory is not this round's, and gains those whose memory is."""
         self._items = items
-        self._latest = list(itertools.islice(reversed(items), rate))[::-1]
-        self._tensors = [leaf for leaf in tree_leaves(self._latest) if _is_on_card(leaf)]
+        self._latest = _items_of_round(items, rate, rounds_ago=0)
+        counted = _earlier_tensors(items, rate) if counted is None else counted
+        self._tensors = [tensor for tensor in _tensors_in(self._latest) if id(_owner_of(tensor)) not in counted]
         owners = {id(owner): owner for owner in map(_owner_of, self._tensors)}
+        counted.update(owners)
         self.round_bytes = sum(rounded(owner.numel() * owner.element_size()) for owner in owners.values())
         self.has_graph = any(tensor.grad_fn for tensor in self._tensors)
 
@@ -73,6 +76,12 @@ class CyclingList:
         added_rounds = min(rounds % self._period, self._most_added_rounds)
         if added_rounds:
             self._growing.extend(added_rounds, self._growing.round_bytes, seen)
+
+
+def growing_lists(found: list[tuple[MutableSequence[Any], int]]) -> list[GrowingList]:
+    """From each list with its rate. A tensor counts once, though a step's `state` is the last one's `next_state`."""
+    counted = {earlier for items, rate in found for earlier in _earlier_tensors(items, rate)}
+    return [GrowingList(items, rate, counted) for items, rate in found]
 
 
 def in_phase(lists: list[CyclingList], rounds: int) -> int:
@@ -128,6 +137,19 @@ def _stand_in_for(original: torch.Tensor, size_bytes: int, seen: Observations) -
 
     weakref.finalize(stand_in, forget)
     return stand_in
+
+
+def _items_of_round(items: MutableSequence[Any], rate: int, rounds_ago: int) -> list[Any]:
+    return list(itertools.islice(reversed(items), rounds_ago * rate, (rounds_ago + 1) * rate))[::-1]
+
+
+def _earlier_tensors(items: MutableSequence[Any], rate: int) -> set[int]:
+    """The ids of those that the round before the latest added."""
+    return {id(_owner_of(tensor)) for tensor in _tensors_in(_items_of_round(items, rate, rounds_ago=1))}
+
+
+def _tensors_in(items: list[Any]) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(items) if _is_on_card(leaf)]
 
 
 def _is_on_card(leaf: Any) -> bool:

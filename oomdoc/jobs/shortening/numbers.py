@@ -92,9 +92,9 @@ def is_traced_in(value: Any, this_round: Round) -> bool:
     return isinstance(value, _Traced) and this_round in value.changes
 
 
-def wraps_round(value: Any) -> bool:
-    """Whether it is a remainder, as a position in a ring buffer is."""
-    return isinstance(value, _Traced) and bool(value.divisors)
+def modulus_of(value: Any) -> Any:
+    """Where it wraps round, if it is a remainder, as a position in a ring buffer is."""
+    return value.divisors[-1] if isinstance(value, _Traced) and value.divisors else None
 
 
 def ticks_without_flip(comparisons: list[Comparison], most_ticks: float) -> float:
