@@ -160,10 +160,11 @@ def test_a_script_may_change_folder_before_it_sets_its_batch(oomdoc, write):
 def test_a_count_of_layers_is_not_taken_for_the_batch(oomdoc, write):
     write("train.py", """
         import torch
-        net, state = torch.nn.GRU(64, 64, 2).cuda(), None
+        net, state = torch.nn.GRU(1, 64, 2).cuda(), None
         for step in range(4):
-            out, state = net(torch.zeros(35, 20, 64).cuda(), state)
+            out, state = net(torch.zeros(*map(int, "35 20 1".split())).cuda(), state)
             out.mean().backward()
             state = state.detach()
     """)  # fmt: skip
-    assert oomdoc("fit", *CARD, "--no-search", "--no-fixes", "train.py", record=True).record["workload"]["batch"] != 2
+    record = oomdoc("fit", *CARD, "--no-search", "--no-fixes", "train.py", record=True).record
+    assert record["workload"]["batch_knob"] is None
