@@ -111,6 +111,20 @@ def test_a_rare_evaluation_is_reached_or_named(oomdoc, script, test, fits, is_un
     assert (f"train.py:{line})" in done.stdout) == is_unseen
 
 
+def test_a_list_that_is_emptied_only_once_goes_on_growing(oomdoc, script):
+    script("""
+        kept = []
+        for step in range(5000):
+            kept.append(torch.empty(2**18, device="cuda"))
+            if step == 200:
+                kept.clear()
+            learn(torch.zeros(4, 1))
+    """)
+    record = oomdoc("fit", *QUICK, "train.py", record=True).record
+    assert record["fits"] is False
+    assert record["peak"]["tensor_bytes"] == pytest.approx(4799 * MIB, rel=0.01)
+
+
 def test_a_librarys_index_keeps_up_with_its_loader(oomdoc, script, write):
     write("site-packages/trainer.py", """
         from torch.utils.data import DataLoader

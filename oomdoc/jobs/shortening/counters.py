@@ -22,6 +22,7 @@ from oomdoc.system import frames
 _MAX_OBJECTS = 6000
 _MAX_DEPTH = 7
 _MAX_ITEMS = 64  # of a dict or a list that is searched
+_OUTGROWN_FACTOR = 2  # of the length at which a list was emptied. Past it, the list is taken to grow for good
 _INTEGERS = (int, TracedInt)
 _LISTS = (list, collections.deque)
 # These may gather results too, but nothing can be added to them in the job's place.
@@ -44,7 +45,7 @@ class Cycle(NamedTuple):
     rate: int
     shortest: int
     longest: int
-    is_due: bool = False  # it has not been at its fullest since memory last changed
+    is_due: bool  # it must be seen at its fullest: memory has changed since, or it has been emptied only once
 
 
 class Slot(NamedTuple):
@@ -121,6 +122,9 @@ class Counters:
                 self._cyclic.add(path)
             if gain < 0 and slots[path].is_list:
                 self._note_emptying(path, longest=earlier[path][0], shortest=now[path][0])
+            elif path in self._cycles and now[path][0] > _OUTGROWN_FACTOR * self._cycles[path].longest:
+                del self._cycles[path]
+                self._cyclic.discard(path)
             if modulus := modulus_of(slots[path].value):
                 self._moduli[path] = modulus
             was_cyclic = path in self._cyclic or path in self._cycles or path in self._moduli
@@ -178,7 +182,7 @@ class Counters:
     def _note_emptying(self, path: Path, longest: int, shortest: int) -> None:
         rate = self._cycles[path].rate if path in self._cycles else self._rates.get(path, 0)
         if rate > 0:
-            self._cycles[path] = Cycle(rate, shortest, longest)
+            self._cycles[path] = Cycle(rate, shortest, longest, is_due=path not in self._cycles)
 
 
 def _running_frames() -> Iterator[types.FrameType]:
