@@ -192,7 +192,10 @@ def test_a_notebook(oomdoc, tmp_path):
     ("body", "words"),
     [
         ("print('its last words')\nlearn(torch.zeros(1, 5, 4, 4))", ["train.py:10", "channels", "its last words"]),
-        ("while True: net(torch.zeros(1, 1, 4, 4).cuda())", ["train.py:12", "calls of a model and 0 training steps"]),
+        (  # a `while True` would be cut, sooner or later than the timeout
+            "all(net(torch.zeros(1, 1, 4, 4).cuda()) is not None for _ in iter(int, 1))",
+            ["train.py:12", "calls of a model and 0 training steps"],
+        ),
     ],
     ids=["fails", "never trains"],
 )

@@ -49,7 +49,8 @@ def headline(done):
     return " ".join(done.stdout.split())
 
 
-@pytest.mark.parametrize("seed", [*range(19), 33])
+# In 15 and 16 the inputs keep changing in size, so a fast machine runs those jobs whole.
+@pytest.mark.parametrize("seed", [*range(15), 17, 18, 33])
 def test_a_generated_job_has_the_peak_and_the_steps_of_its_uncut_run(oomdoc, write, seed):
     write("job.py", generated_jobs.job(seed))
     fitted = oomdoc("fit", *QUICK, "job.py", record=True).record
