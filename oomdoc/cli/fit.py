@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from oomdoc.cli.flags import with_options
-from oomdoc.cli.output import HtmlPath, JsonPath, Output, SnapshotPath, Verbose
+from oomdoc.cli.output import HtmlPath, JsonPath, Output, PatchPath, SnapshotPath, Verbose
 from oomdoc.cli.progress import listening
 from oomdoc.cli.wrong_file import hint_for_model, refuse_wrong_file
 from oomdoc.record.options import Options
@@ -22,6 +22,7 @@ def fit(
     is_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     *,
     options: Options,
+    patch_path: PatchPath = None,
     json_path: JsonPath = None,
     html_path: HtmlPath = None,
     snapshot: SnapshotPath = None,
@@ -39,7 +40,9 @@ def fit(
         raise UsageError("Name a command, such as: oomdoc fit python train.py")
     if not is_module:
         refuse_wrong_file("fit", command[0])
-    output = Output(json_path, html_path, verbose, snapshot, inputs=command)
+    if patch_path and not options.fixes:
+        raise UsageError("--patch writes the first fix, and --no-fixes tries none. Drop one of them.")
+    output = Output(json_path, html_path, verbose, snapshot, inputs=command, patch_path=patch_path)
     options = dataclasses.replace(options, target=command[0], script_arguments=tuple(command[1:]), module=is_module)
     with listening() as listener:
         try:

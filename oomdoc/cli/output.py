@@ -1,5 +1,6 @@
-"""Where a command's record goes: the terminal, `--json` and `--html`."""
+"""Where a command's record goes: the terminal, `--json`, `--html` and `--patch`."""
 
+import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from oomdoc.cli.overwriting import HTML, JSON, SNAPSHOT, Format, check_output
+from oomdoc.cli.overwriting import HTML, JSON, PATCH, PATCH_HEADING, SNAPSHOT, Format, check_output
 from oomdoc.record.schema import Record
 from oomdoc.system.errors import UsageError
 from oomdoc.system.files import is_stream, write_atomically
@@ -17,6 +18,9 @@ JsonPath = Annotated[Path | None, typer.Option("--json", metavar="FILE|-", help=
 HtmlPath = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write the report as one web page.")]
 SnapshotPath = Annotated[
     Path | None, typer.Option("--snapshot", metavar="FILE", help="Write PyTorch's own snapshot, for its viewer.")
+]
+PatchPath = Annotated[
+    Path | None, typer.Option("--patch", metavar="FILE", help="Write the first fix's patch, for git apply.")
 ]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show everything, not just the first screen.")]
 
@@ -34,10 +38,12 @@ class Output:
     verbose: bool = False
     snapshot_path: Path | None = None  # only checked here: the command writes it
     inputs: Sequence[str | Path] = ()
+    patch_path: Path | None = None
 
     def __post_init__(self) -> None:
         flags_by_file: dict[Path, str] = {}
-        for path, format in ((self._json_file, JSON), (self.html_path, HTML), (self.snapshot_path, SNAPSHOT)):
+        paths = {JSON: self._json_file, HTML: self.html_path, SNAPSHOT: self.snapshot_path, PATCH: self.patch_path}
+        for format, path in paths.items():
             if not path:
                 continue
             if str(path) == "-":
@@ -62,9 +68,12 @@ class Output:
     def deliver(self, record: Record) -> None:
         """Write the files and print the report. The record's paths are relative to the working folder."""
         from oomdoc.record import record_json
-        from oomdoc.reports import terminal
+        from oomdoc.reports import sections, terminal
 
+        patch_note = ""
         try:
+            if self.patch_path:
+                patch_note = _save_patch(record, self.patch_path)
             if self._json_file:
                 self.save_json(record, self._json_file)
             if self.html_path:
@@ -74,6 +83,8 @@ class Output:
                 write_atomically(self.html_path, html.page(record))
         finally:
             terminal.show(terminal.render(record, self.verbose), to_stderr=self.json_to_stdout)
+            if patch_note:
+                terminal.show(sections.text(patch_note), to_stderr=True)
             if self.json_to_stdout:
                 sys.stdout.write(record_json.dumps(record))
 
@@ -84,3 +95,18 @@ class Output:
 
         check_output(path, JSON)  # again, since a script on a real card may have written there meanwhile
         write_atomically(path, record_json.dumps(record_json.rebased(record, Path.cwd(), path.resolve().parent)))
+
+
+def _save_patch(record: Record, path: Path) -> str:
+    """Write the first fix's patch, and return what to tell the user. Without one, no earlier patch is left there."""
+    fix = next((fix for fix in record.fixes[:1] if fix.fits), None)
+    patch = fix.patch if fix else ""
+    why_empty = "the first fix is its command alone" if fix else "no fix was found"
+    heading = " ".join(fix.title.split()) if fix and patch else why_empty
+    check_output(path, PATCH)
+    write_atomically(path, f"{PATCH_HEADING} {heading}\n{patch}".encode(errors="surrogateescape"))
+    if not patch:
+        return f"{path} has nothing to apply: {why_empty}."
+    # git refuses to leave the working folder, and patch(1) to follow `..`.
+    outside = ["--unsafe-paths"] if "\n--- a/../" in f"\n{patch}" else []
+    return f"To change your files: {shlex.join(['git', 'apply', *outside, str(path)])}"

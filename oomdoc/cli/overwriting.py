@@ -1,4 +1,4 @@
-"""Which files `--json`, `--html` and `--snapshot` may replace: an earlier report, and never the user's own work."""
+"""Which files `--json` and the other outputs may replace: an earlier report, and never the user's own work."""
 
 import os
 import re
@@ -47,6 +47,14 @@ SNAPSHOT = Format(
     suffixes=(".pickle", ".pkl"),
     ours=r"(?s)\A\ufffd.*(device_traces|total_size.*blocks)",
     others=r"[\x00-\x08\ufffd]",
+)
+PATCH_HEADING = "# Written by oomdoc fit:"  # `git apply` passes over what comes before the first file
+PATCH = Format(
+    flag="--patch",
+    noun="patch of oomdoc's",
+    suffixes=(".patch", ".diff"),
+    ours=rf"\A{PATCH_HEADING}",
+    others=r"\S",
 )
 
 

@@ -76,3 +76,13 @@ def saved_by(node: Any) -> list[torch.Tensor]:
             if isinstance(data, torch.Tensor):
                 tensors.append(data)
     return tensors
+
+
+def saved_value(node: Any, name: str) -> Any:
+    """An argument that a node has kept of its operation, or None."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+def result_shapes(node: Any) -> list[tuple[int, ...]]:
+    """The shapes of what a node's operation returned. A nested tensor has none."""
+    return [() if result.is_nested_tensor else tuple(result.shape) for result in getattr(node, "_input_metadata", ())]

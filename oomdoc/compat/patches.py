@@ -135,9 +135,15 @@ LIGHTNING_SETTINGS = (
     Point("pytorch_lightning.trainer.trainer:Trainer", "__init__"),
 )
 FABRIC_SETTINGS = (Point("lightning.fabric.fabric:Fabric", "__init__"),)
-LOAD_PRETRAINED = Point("transformers.modeling_utils:PreTrainedModel", "from_pretrained")
-PRETRAINED_BUILT = Point("transformers.modeling_utils:PreTrainedModel", "post_init")
-ZERO_GRADIENTS = (Point("torch.optim:Optimizer", "zero_grad"), Point("torch.nn:Module", "zero_grad"))
+MODULE_INIT = Point("torch.nn:Module", "__init__")
+TRAINER_INIT = Point("transformers.trainer:Trainer", "__init__")
+PIPELINE_PARTS = Point("diffusers.pipelines.pipeline_utils:DiffusionPipeline", "register_modules")
+PIPELINE_MOVE = Point("diffusers.pipelines.pipeline_utils:DiffusionPipeline", "to")
+CLIP_GRADIENTS = (
+    Point("torch.nn.utils", "clip_grad_norm_"),
+    Point("torch.nn.utils", "clip_grad_value_"),
+    Point("torch.nn.utils.clip_grad", "_clip_grads_with_norm_"),  # for a script that imported the first by name
+)
 
 
 def wrap_iteration(kind: type, wrapper: Callable[[Callable[..., Any], Any], Any]) -> None:

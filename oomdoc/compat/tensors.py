@@ -23,6 +23,11 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """How often it has been changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """A sparse tensor's indices and values, whether it is coalesced or not."""
     return tensor._indices(), tensor._values()

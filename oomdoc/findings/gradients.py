@@ -12,7 +12,8 @@ _CHECKPOINTING_SHARE = 0.25
 _MIN_CHECKPOINTING_BYTES = 16 * MIB
 
 
-def grad_in_eval(case: Case) -> Finding | None:
+def unused_passes(case: Case) -> list[tuple[int, ForwardSite]]:
+    """The forward passes that keep activations for no backward, each with those bytes, the largest first."""
     seen = case.seen
     unused = []
     for site in seen.forward_sites.values():
@@ -26,9 +27,14 @@ def grad_in_eval(case: Case) -> Finding | None:
             and saved_bytes >= max(MIB, NOTABLE_SHARE * case.needed_bytes)
         ):
             unused.append((saved_bytes, site))
+    return sorted(unused, key=lambda item: -item[0])
+
+
+def grad_in_eval(case: Case) -> Finding | None:
+    unused = unused_passes(case)
     if not unused:
         return None
-    saved_bytes, site = max(unused, key=lambda item: item[0])
+    saved_bytes, site = unused[0]
     return Finding(
         "grad_in_eval",
         f"This forward pass keeps {format_bytes(saved_bytes)} of activations for a backward that never comes.",

@@ -27,6 +27,13 @@ def leak(case: Case) -> Finding | None:
     return _leak_finding(case, found.growth, found.loop, found.holding) if found else _collected_without_steps(case)
 
 
+def leaking_holdings(case: Case) -> list[Holding]:
+    """The variables behind the leak, the one that the finding names first."""
+    if found := _reported_leak(case):
+        return list(dict.fromkeys([found.holding, *(holding for holding, _ in found.gains)]))
+    return case.seen.holdings[-1][:1] if _collected_without_steps(case) else []
+
+
 def growing_lines(case: Case) -> tuple[LineUse, ...] | None:
     """The lines behind the leak, each with its part of what a step adds. None if the job was too short to tell."""
     found = _reported_leak(case)
@@ -91,7 +98,7 @@ def _is_on_purpose(case: Case, holding: Holding, loop: Loop) -> bool:
 
     A library that evaluates or generates lets go of them when it returns.
     """
-    is_lean = not (holding.through_graph or holding.through_exception or _is_small_views(holding))
+    is_lean = not (holding.through_graph or holding.through_exception or is_small_views(holding))
     is_collected = holding.in_library or (case.finished and holding.is_read and is_lean)
     return holding.is_bounded or (is_collected and not loop.is_training)
 
@@ -151,7 +158,7 @@ def _leak_cure(case: Case, holding: Holding) -> str:
             "backward(create_graph=True) ties each tensor and its .grad in a loop that is never freed. "
             "Use torch.autograd.grad(..., create_graph=True) instead, or set .grad to None after use."
         )
-    if _is_small_views(holding):
+    if is_small_views(holding):
         return "Each is a small view that keeps the whole tensor it was cut from. Keep its .clone() instead."
     if holding.is_bounded:
         return "It is bounded, but the bound does not fit. Lower maxlen, or keep tensor.cpu()."
@@ -165,7 +172,7 @@ def _leak_cure(case: Case, holding: Holding) -> str:
     return "Keep tensor.detach().cpu(), or only the metric that you need from it; or clear it as you go."
 
 
-def _is_small_views(holding: Holding) -> bool:
+def is_small_views(holding: Holding) -> bool:
     return bool(holding.holder) and not holding.through_graph and holding.visible_bytes < _VIEW_SHARE * holding.bytes
 
 

@@ -4,37 +4,45 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from oomdoc.compat import patches
-from oomdoc.fixes.code import Code, once
-from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
-from oomdoc.fixes.switching import by_switches, instruction, placed
-from oomdoc.jobs.command.plan import ScriptOptions
-from oomdoc.jobs.plan import Plan, micro_batch_of
-from oomdoc.jobs.settings.switches import named
+from oomdoc.editing.rewrites import NoSafeRewrite
+from oomdoc.fixes.code import Code
+from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves, ScriptContext
+from oomdoc.fixes.scripts import results
+from oomdoc.fixes.scripts.accumulating import accumulating
+from oomdoc.fixes.scripts.training_step import names_that_space_steps
+from oomdoc.jobs.plan import micro_batch_of
+from oomdoc.jobs.settings.switches import Switch, named
 from oomdoc.record.options import MAX_MICRO_BATCHES
 
 if TYPE_CHECKING:
-    from oomdoc.jobs.command.fix_points import FixPoints
     from oomdoc.jobs.model.placing import PlacedModel
 
 
-_INTRUSIVENESS_WHERE_EXACT = 25  # without BatchNorm the results are the same, so it ranks before mixed precision
+_INTRUSIVENESS_WITHOUT_BATCH_NORM = 25  # it then learns the same, so it ranks before mixed precision
+_INTRUSIVENESS_WHERE_LEARNING_CHANGES = 65  # after a plain smaller batch
+_MOST_SWITCHES_TRIED = 3  # a judgement: each costs a trial
+_FOLLOWING_SHARE = 0.9  # of what a count should have become. Padding moves a step's count of values a little
 
 
 class Accumulation(Fix):
+    title = "micro-batches"
     option = "accumulate"
     intrusiveness = 50
     saves = Saves.ACTIVATIONS
     may_backfire = True  # gradients are kept between micro-batches
+    subject = "batch"
     keeps_batch = False
     is_portable = True
-    switch_names = r"(n_)?(grad(ient)?_?)?accum(ulate|ulation)?(_(steps?|iters?|grad|grad_batches))?|grad_acc(_steps)?"
+    switch_names = r"(?!eval).*accum.*|(n_)?(grad(ient)?_)?acc_(steps?|iters?)|grad_acc|update_freq"
 
-    def intrusiveness_for(self, context: FixContext) -> int:
-        return self.intrusiveness if context.plan.has_batch_norm else _INTRUSIVENESS_WHERE_EXACT
+    def intrusiveness_for(self, context: FixContext, variant: Edit) -> float:
+        if isinstance(context, ScriptContext) and _changes_learning(variant, context):
+            return _INTRUSIVENESS_WHERE_LEARNING_CHANGES
+        share = 1 if context.plan.has_batch_norm else _INTRUSIVENESS_WITHOUT_BATCH_NORM / self.intrusiveness
+        return share * super().intrusiveness_for(context, variant)
 
     def variants(self, context: FixContext) -> Sequence[Edit]:
-        if context.options.inference or self.is_on(context.options):
+        if context.is_inference or self.is_on(context.options):
             return ()
         batch = context.options.batch or 1
         smallest_micro_batch = 2 if context.plan.has_batch_norm else 1
@@ -49,41 +57,91 @@ class Accumulation(Fix):
         return Edit(
             name="gradient_accumulation",
             title=f"{parts} micro-batches of {micro_batch}",
-            changes={self.option: parts},
             price=f"BatchNorm sees {micro_batch} at a time" if context.plan.has_batch_norm else "a little slower",
+            changes={self.option: parts},
             code=Code(loop={"micro_batches": parts, "micro_batch": micro_batch}),
         )
 
     def before_placing(self, setup: "PlacedModel") -> None:
         setup.micro_batches = setup.options.accumulate
 
-    def for_script(self, variant: Edit, context: FixContext) -> Edit | None:
-        script = context.plan.script
-        batch = context.options.batch
-        parts = variant.changes[self.option]
-        if not (script and script.batch_knob and script.turns_batch and batch and script.trains):
-            return None
-        micro_batch = micro_batch_of(batch, parts)
-        smaller = (script.batch_knob, micro_batch)
-        if batch % parts == 0:
-            price = "the same effective batch"
-            if context.plan.has_batch_norm:
-                price += f"; {variant.price}"
-            variant = dataclasses.replace(variant, price=price)
-        own = next((switch for switch in named(script.switches, self.switch_names) if switch.is_count), None)
-        if own:
-            more = (own, own.value * parts)
-            # A framework's setting is known to multiply the batch. A script's own has to show that it does.
-            is_frameworks = any(switch.owner for switch in named(script.switches, own.name))
-            totals = tuple((total, total.value) for total in script.batch_knob.followers)  # which stay as they are
-            changes = {"batch": micro_batch, "overridden": (more, *totals)}
-            return by_switches(
-                variant, [smaller, more], changes | {"effective_batch": None if is_frameworks else batch}
+    def script_variants(self, script: ScriptContext) -> Sequence[Edit]:
+        """By the first of the job's own settings that is seen to space its steps, or else by rewriting its loop."""
+        knob = script.facts.batch_knob
+        variants = self.variants(script) if knob and script.facts.turns_batch else ()
+        if not knob or not variants:
+            return ()
+        before = script.training()
+        for switch in self._candidates(script)[:_MOST_SWITCHES_TRIED]:
+            edits = [_by_switch(variant, switch, script, lowers_batch=True) for variant in variants]
+            if not before:  # on a card that it does not fit, so its name must do
+                return edits
+            after = script.training(edits[0])
+            wanted = _parts(edits[0]) * before.backwards_per_step
+            if not after or after.backwards_per_step < _FOLLOWING_SHARE * wanted:
+                continue
+            if after.elements_per_step > before.elements_per_step / _parts(edits[0]) / _FOLLOWING_SHARE**2:
+                return edits
+            return [_by_switch(variant, switch, script, lowers_batch=False) for variant in variants]  # the job divides
+        if before and before.backwards_per_step > len(script.sites.backwards):
+            raise NoSafeRewrite("it accumulates already, and no setting for that was found")
+        return [
+            variant.by_settings((knob, _micro_batch(variant, script))).by_rewrites(
+                accumulating(script, _parts(variant))
             )
-        code = dataclasses.replace(placed(variant, script).code, setup=once(instruction(*smaller)).setup)
-        return dataclasses.replace(variant, changes={**variant.changes, "batch": micro_batch}, code=code)
+            for variant in variants
+        ]
 
-    def on_script(self, script: "FixPoints", options: ScriptOptions, plan: Plan) -> None:
-        """Keep the gradients between steps, so that each step holds what a second micro-batch would."""
-        for point in patches.ZERO_GRADIENTS:
-            point.wrap(lambda zero, owner, *_, **__: zero(owner, set_to_none=False))
+    def _candidates(self, script: ScriptContext) -> list[Switch]:
+        switches, words = script.facts.switches, names_that_space_steps(script.sites, script.code)
+        likely = dict.fromkeys([*named(switches, self.switch_names), *(one for one in switches if one.name in words)])
+        return [one for one in likely if one != script.facts.batch_knob and one.takes(2) and script.can_set(one, 2)]
+
+    def judged(self, variant: Edit, script: ScriptContext) -> Edit:
+        before, after = script.training(), script.training(variant)
+        if not (before and after):
+            return dataclasses.replace(variant, price=results.UNKNOWN)
+        runs = script.whole_run(), script.whole_run(variant)
+        if differences := [*results.of_learning(before, after), *results.of_length(*runs)]:
+            return dataclasses.replace(variant, price="; ".join(differences))
+        batch, samples = script.options.batch or 1, script.facts.largest_batch
+        details = list(results.of_details(before, after))
+        if batch % _parts(variant):
+            return dataclasses.replace(variant, price="; ".join(["a slightly larger effective batch", *details]))
+        step_samples = (script.facts.loader_batch or 0) * before.backwards_per_step
+        has_whole_steps = not step_samples or (samples and samples % step_samples == 0)
+        if not (runs[0] and runs[1]):
+            details = details or [results.UNKNOWN]
+        elif not has_whole_steps or runs[0].total_steps != runs[1].total_steps:
+            details = details or ["an epoch's last step may differ"]
+        if details:
+            return dataclasses.replace(variant, price="; ".join(["the same effective batch", *details]))
+        return dataclasses.replace(variant, price="a little slower", same_results=True)
+
+
+def _parts(variant: Edit) -> int:
+    return variant.changes[Accumulation.option]
+
+
+def _micro_batch(variant: Edit, script: ScriptContext) -> int:
+    return micro_batch_of(script.options.batch or 1, _parts(variant))
+
+
+def _by_switch(variant: Edit, switch: Switch, script: ScriptContext, lowers_batch: bool) -> Edit:
+    knob = script.facts.batch_knob
+    assert knob
+    more = (switch, (switch.value or 1) * _parts(variant))
+    if not lowers_batch:
+        return variant.by_settings(more)
+    totals = ((total, total.value) for total in knob.followers)  # which stay as they are
+    return variant.by_settings((knob, _micro_batch(variant, script)), more, *totals)
+
+
+def _changes_learning(variant: Edit, script: ScriptContext) -> bool:
+    """A rewritten loop is also run to its end, since the script may count its batches as steps."""
+    before, after = script.training(), script.training(variant)
+    if not (before and after):
+        return False
+    if any(results.of_learning(before, after)):
+        return True
+    return bool(variant.rewrites) and any(results.of_length(script.whole_run(), script.whole_run(variant)))

@@ -1,69 +1,94 @@
 """Keep only the inputs of some blocks, and compute the rest again in backward.
 
-A choice is a class name (`Bottleneck`), a pattern of module names (`layers.*`), or a flat Sequential with the
-layers before which to cut it (`features@0,5,10`).
+A choice is a class name (`Bottleneck`), a pattern of module names (`layers.*`), or a flat Sequential: with a count of
+equal stretches (`features/4`), or with the layers before which to cut it (`features@0,5,10`).
+
+The code only sets a `partial` of torch's own function on a module, so a `deepcopy` runs its own weights, and a saved
+model loads anywhere.
 """
 
 import fnmatch
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from oomdoc.editing.rewrites import NoSafeRewrite, Rewrite
 from oomdoc.fixes.code import once
-from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
-from oomdoc.jobs.command.plan import ScriptOptions
-from oomdoc.jobs.plan import Plan
+from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves, ScriptContext
+from oomdoc.fixes.scripts import results
+from oomdoc.jobs.command.plan import REPLICATED
 from oomdoc.system.errors import UsageError
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from oomdoc.jobs.command.fix_points import FixPoints
     from oomdoc.jobs.model.placing import PlacedModel
 
 
 _FOR_BLOCKS = """\
-from functools import partial
-from torch.utils.checkpoint import checkpoint
-for block in model.modules():
-    if type(block).__name__ == {choice!r}:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)"""
-
-_FOR_A_SEQUENTIAL = """\
-from torch.utils.checkpoint import checkpoint
-layers = model.get_submodule({path!r})
-cuts = [{cuts}, None]
-parts = [torch.nn.Sequential(*list(layers)[a:b]) for a, b in zip(cuts, cuts[1:])]
-def forward(x):
-    for part in parts:
-        x = checkpoint(part, x, use_reentrant=False)
-    return x
-layers.forward = forward"""
+for {block} in {model}.modules():
+    if type({block}).__name__ == "{choice}":
+        {block}.forward = {partial}({checkpoint}, {block}.forward, use_reentrant=False)"""
+_FOR_A_SEQUENTIAL = "{layers}.forward = {partial}({checkpoint}, {layers}, {stretches}, use_reentrant=False)"
+# Libraries' own methods, with their arguments.
+_OWN_METHODS = {
+    "gradient_checkpointing_enable": 'gradient_checkpointing_kwargs={"use_reentrant": False}',
+    "enable_gradient_checkpointing": "",
+    "set_grad_checkpointing": "",
+}
+_INTRUSIVENESS_OF_CODE_WITH_BATCH_NORM = 54  # new code that also changes the results ranks after a smaller batch
 
 
 class Checkpointing(Fix):
+    title = "checkpointing"
     option = "checkpoint"
     intrusiveness = 40
     saves = Saves.ACTIVATIONS
     is_portable = True
-    works_from_outside = True
     switch_names = r"(use_|enable_)?(grad(ient)?|act(ivation)?)_(checkpoint(ing)?|ckpt)|use_checkpoint(ing)?"
 
+    def intrusiveness_for(self, context: FixContext, variant: Edit) -> float:
+        if variant.rewrites and context.plan.has_batch_norm:
+            return _INTRUSIVENESS_OF_CODE_WITH_BATCH_NORM
+        return super().intrusiveness_for(context, variant)
+
     def variants(self, context: FixContext) -> Sequence[Edit]:
-        options, plan = context.options, context.plan
-        if options.inference or self.is_on(options) or plan.uses_checkpointing or not plan.blocks:
+        plan = context.plan
+        if context.is_inference or self.is_on(context.options) or plan.uses_checkpointing or not plan.blocks:
             return ()
         (choice,) = plan.blocks
-        path, is_cut, cuts = choice.rpartition("@")
-        template = _FOR_A_SEQUENTIAL if is_cut else _FOR_BLOCKS
-        lines = [template.format(choice=choice, path=path, cuts=", ".join(cuts.split(",")))]
+        function = _function_for(choice)
+        lines = ["from functools import partial", f"from torch.utils.checkpoint import {function}"]
+        lines.append(_code(choice, model="model", block="block", partial="partial", checkpoint=function))
         if plan.predicts_next_token:
             lines.append("model.config.get_text_config().use_cache = False")
-        code = once(*lines)
-        price = "slower; BatchNorm updates twice" if plan.has_batch_norm else "slower"
-        return [Edit("checkpointing", "checkpointing", {self.option: plan.blocks}, price, code)]
+        edit = Edit(
+            "checkpointing", "checkpointing", "slower", {self.option: plan.blocks}, once(*lines), same_results=True
+        )
+        return [edit.differing("BatchNorm updates twice") if plan.has_batch_norm and not plan.script else edit]
+
+    def rewrites(self, variant: Edit, script: ScriptContext) -> Iterator[Rewrite]:
+        """After the line that makes the model: its library's own method, or else the code that `probe` prints."""
+        file, statement, name, _ = script.code.naming(script.sites.model)
+        assert script.sites.model
+        abilities = script.sites.model.abilities
+        if method := next((method for method in _OWN_METHODS if method in abilities), None):
+            yield file.after(statement, f"{name}.{method}({_OWN_METHODS[method]})")
+            return
+        if REPLICATED in abilities:
+            raise NoSafeRewrite("DataParallel's copies would all run the first card's blocks")
+        (choice,) = script.plan.blocks
+        partial, imports = file.importing("functools", "partial", statement)
+        checkpoint, more_imports = file.importing("torch.utils.checkpoint", _function_for(choice), statement)
+        yield from (*imports, *more_imports)
+        yield file.after(
+            statement, _code(choice, name, block=file.free_name("block"), partial=partial, checkpoint=checkpoint)
+        )
+
+    def judged(self, variant: Edit, script: ScriptContext) -> Edit:
+        return variant.differing(*results.of_recomputing(script.training()))
 
     def before_placing(self, setup: "PlacedModel") -> None:
         choices = setup.options.checkpoint
@@ -73,23 +98,34 @@ class Checkpointing(Fix):
             for choice in setup.plan.blocks if choices == ("auto",) else choices:
                 _apply(setup.model, choice)
 
-    def on_script(self, script: "FixPoints", options: ScriptOptions, plan: Plan) -> None:
-        script.on_model += [functools.partial(_apply, choice=choice) for choice in options.checkpoint]
+
+def _function_for(choice: str) -> str:
+    return "checkpoint_sequential" if "/" in choice else "checkpoint"
+
+
+def _code(choice: str, model: str, **names: str) -> str:
+    path, is_sequential, stretches = choice.rpartition("/")
+    if not is_sequential:
+        return _FOR_BLOCKS.format(choice=choice, model=model, **names)
+    parts = (f"[{part}]" if part.isdigit() else f".{part}" for part in path.split(".") if part)
+    return _FOR_A_SEQUENTIAL.format(layers=model + "".join(parts), stretches=stretches, **names)
 
 
 def _apply(model: "nn.Module", choice: str) -> None:
     from torch import nn
-    from torch.utils.checkpoint import checkpoint
+    from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
-    if cut := re.fullmatch(r"(.*)@(\d+(?:,\d+)*)", choice):
-        path, cuts = cut.groups()
-        layers = dict(model.named_modules()).get(path)
-        if not isinstance(layers, nn.Sequential):
-            raise UsageError(f"--checkpoint {choice}: {path or 'the model'} is no nn.Sequential. Use `auto`.")
-        starts = sorted({0, *map(int, cuts.split(","))})
-        bounds = itertools.pairwise([*starts, len(layers)])
-        parts = [nn.Sequential(*list(layers)[start:stop]) for start, stop in bounds]
-        layers.forward = functools.partial(_run_in_parts, parts)  # type: ignore[method-assign]
+    if cut := re.fullmatch(r"(.*)(?:/([1-9]\d*)|@(\d+(?:,\d+)*))", choice):
+        path, stretches, cuts = cut.groups()
+        layers: Any = dict(model.named_modules()).get(path)
+        if not isinstance(layers, nn.Sequential) or int(stretches or 0) > len(layers):
+            raise UsageError(f"--checkpoint {choice}: {path or 'the model'} is no such nn.Sequential. Use `auto`.")
+        if stretches:
+            forward = functools.partial(checkpoint_sequential, layers, int(stretches), use_reentrant=False)
+        else:
+            bounds = itertools.pairwise([*sorted({0, *map(int, cuts.split(","))}), len(layers)])
+            forward = functools.partial(_run_in_parts, [nn.Sequential(*list(layers)[a:b]) for a, b in bounds])
+        layers.forward = forward  # type: ignore[method-assign]
         return
     blocks = [
         module

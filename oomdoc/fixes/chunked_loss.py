@@ -2,33 +2,51 @@
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from oomdoc.fixes.chunked_loss_code import chunk_loss
+from oomdoc.editing.rewrites import NoSafeRewrite, Rewrite
+from oomdoc.fixes.chunked_loss_code import chunk_loss, chunked_forward
 from oomdoc.fixes.code import once
-from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
-from oomdoc.jobs.command.plan import ScriptOptions
-from oomdoc.jobs.plan import Plan
+from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves, ScriptContext
+from oomdoc.fixes.scripts.switching import SettingValues, Swap
+from oomdoc.jobs.command.plan import REPLICATED
 from oomdoc.system.errors import UsageError
 
 if TYPE_CHECKING:
-    from oomdoc.jobs.command.fix_points import FixPoints
     from oomdoc.jobs.model.placing import PlacedModel
+
+_INTRUSIVENESS_OF_PATCH = 45  # it has forty lines, and so ranks after checkpointing
 
 
 class ChunkedLoss(Fix):
+    title = "a chunked loss"
     option = "chunked_loss"
     intrusiveness = 22
     saves = Saves.ACTIVATIONS
     may_backfire = True  # some models cannot take it
-    works_from_outside = True
+    switch_names = "loss_type"  # TRL's
+
+    def intrusiveness_for(self, context: FixContext, variant: Edit) -> float:
+        return _INTRUSIVENESS_OF_PATCH if variant.rewrites else super().intrusiveness_for(context, variant)
 
     def variants(self, context: FixContext) -> Sequence[Edit]:
-        if context.options.inference or self.is_on(context.options) or not context.plan.predicts_next_token:
+        if context.is_inference or self.is_on(context.options) or not context.plan.predicts_next_token:
             return ()
-        code = once(inspect.getsource(chunk_loss), "chunk_loss(model)")
-        return [Edit("chunked_loss", "a chunked loss", {self.option: True}, "a little slower", code)]
+        code = once(_functions(), "chunk_loss(model)")
+        return [Edit("chunked_loss", self.title, "a little slower", {self.option: True}, code, same_results=True)]
+
+    def setting_values(self, variant: Edit) -> SettingValues:
+        return {self.switch_names: [Swap("nll", "chunked_nll")]}
+
+    def rewrites(self, variant: Edit, script: ScriptContext) -> Iterator[Rewrite]:
+        file, statement, name, _ = script.code.naming(script.sites.model)
+        assert script.sites.model
+        is_taken = any(file.free_name(one.__name__) != one.__name__ for one in (chunk_loss, chunked_forward))
+        if is_taken or REPLICATED in script.sites.model.abilities:
+            raise NoSafeRewrite("the script has a function of that name, or uses DataParallel")
+        yield file.at_top(f"\n\n{_functions()}", statement)
+        yield file.after(statement, f"chunk_loss({name})")
 
     def before_placing(self, setup: "PlacedModel") -> None:
         if not setup.plan.predicts_next_token:
@@ -38,26 +56,21 @@ class ChunkedLoss(Fix):
             )
         use_chunked_loss(setup.model)
 
-    def on_script(self, script: "FixPoints", options: ScriptOptions, plan: Plan) -> None:
-        script.on_built.append(use_chunked_loss)
+
+def _functions() -> str:
+    return f"{inspect.getsource(chunked_forward)}\n\n{inspect.getsource(chunk_loss)}"
 
 
 def use_chunked_loss(model: Any) -> None:
-    """Change the model in place to compute its loss in chunks.
-
-    Its first step is refused if it changes its logits in a way that `chunk_loss` does not.
-    """
-    forward, head = model.forward, model.get_output_embeddings()
+    """Change the model in place as the code to paste does, and word that code's refusal for the flag."""
+    chunk_loss(model)
+    forward = model.forward
 
     @functools.wraps(forward)
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        made = []
-        with head.register_forward_hook(lambda *call: made.append(call[-1])):
-            output = forward(*args, **kwargs)
-        if not made or output.logits is not made[-1]:
-            raise UsageError(f"{type(model).__name__} scales its logits, which --chunked-loss cannot follow. Drop it.")
-        return output
+    def refusing(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return forward(*args, **kwargs)
+        except NotImplementedError as error:
+            raise UsageError(f"--chunked-loss cannot follow {type(model).__name__}: {error}. Drop that flag.") from None
 
-    if not getattr(model.config.get_text_config(), "final_logit_softcapping", None):
-        model.forward = checked
-    chunk_loss(model)
+    model.forward = refusing

@@ -1,4 +1,4 @@
-"""Code to paste. Fixes that change the training loop fill in parts of one loop, so that they combine."""
+"""The code to paste that `probe` prints. Fixes that change the training loop each fill in a part of one loop."""
 
 import enum
 import textwrap
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-_BITS_SETTINGS = {
+BITS_SETTINGS = {
     "int8": "load_in_8bit=True",
     "nf4": 'load_in_4bit=True, bnb_4bit_quant_type="nf4",\n'
     "    bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype",
@@ -17,7 +17,6 @@ _BITS_SETTINGS = {
 class Loop:
     """A training step in outline."""
 
-    heading: str = ""
     preamble: tuple[str, ...] = ()
     micro_batches: int = 1
     micro_batch: int = 0
@@ -32,12 +31,13 @@ class Loop:
         step = "optimizer.step()"
         if self.scaler:
             loss = f"{self.scaler}.scale({loss.strip('()')})"
-            step = f"{self.scaler}.step(optimizer)\n{self.scaler}.update()"
+            unscale = f"{self.scaler}.unscale_(optimizer)  # clip the gradients only after this"
+            step = f"{unscale}\n{self.scaler}.step(optimizer)\n{self.scaler}.update()"
         body = f"{forward}\n{loss}.backward()"
         if self.micro_batches > 1:
             body = textwrap.indent(f"batch = next(batches)  # of {self.micro_batch}\n{body}", "    ")
             body = f"optimizer.zero_grad()\nfor _ in range({self.micro_batches}):\n{body}"
-        return "\n".join(filter(None, [self.heading, *self.preamble, body, step]))
+        return "\n".join([*self.preamble, body, step])
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Loading:
         names = [self.model_class]
         arguments = ["dtype=dtype", 'device_map="cuda"']
         lines = [f"dtype = torch.{self.cast_to or self.dtype}"]
-        if settings := _BITS_SETTINGS.get(self.quantization):
+        if settings := BITS_SETTINGS.get(self.quantization):
             names.insert(0, "BitsAndBytesConfig")
             lines.append(f"bits = BitsAndBytesConfig({settings})")
             arguments.append("quantization_config=bits")
@@ -80,12 +80,11 @@ class Code:
     setup: tuple[tuple[Stage, str], ...] = ()  # lines that run once
     loop: Mapping[str, Any] = field(default_factory=dict)  # changes to the fields of Loop
     loading: Mapping[str, Any] = field(default_factory=dict)  # the fields of Loading
-    legend: str = ""  # a comment that says what the names stand for
 
     def __str__(self) -> str:
         setup = [*self.setup, (Stage.LOADING, str(Loading(**self.loading)))] if self.loading else self.setup
         lines = [line for _, line in sorted(setup, key=lambda stage_and_line: stage_and_line[0])]
-        return "\n".join(filter(None, [self.legend, *lines, str(Loop(**self.loop)) if self.loop else ""]))
+        return "\n".join(filter(None, [*lines, str(Loop(**self.loop)) if self.loop else ""]))
 
 
 def once(*lines: str, stage: Stage = Stage.MODEL) -> Code:
@@ -100,6 +99,5 @@ def joined(codes: Iterable[Code]) -> Code:
             setup=(*whole.setup, *code.setup),
             loop={**whole.loop, **code.loop},
             loading={**whole.loading, **code.loading},
-            legend=whole.legend or code.legend,
         )
     return whole

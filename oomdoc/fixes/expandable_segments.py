@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from oomdoc.fixes.code import Stage, once
-from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
+from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves, ScriptContext
+from oomdoc.jobs.settings.switches import VARIABLE, Switch
 
 if TYPE_CHECKING:
     from oomdoc.engines.meter import Meter
+
+_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
+_SETTING = "expandable_segments:True"
 
 
 class ExpandableSegments(Fix):
@@ -16,17 +20,26 @@ class ExpandableSegments(Fix):
     intrusiveness = 10
     saves = Saves.CACHE
     is_portable = True
-    works_from_outside = True
 
     def variants(self, context: FixContext) -> Sequence[Edit]:
-        settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
-        if self.is_on(context.options) or "expandable_segments:True" in settings:
+        settings = os.environ.get(_VARIABLE, "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
+        if self.is_on(context.options) or _SETTING in settings:
             return ()
-        setting = 'os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"'
-        code = once("# before importing torch", setting, stage=Stage.PROCESS)
+        code = once("# before importing torch", f'os.environ["{_VARIABLE}"] = "{_SETTING}"', stage=Stage.PROCESS)
         return [
-            Edit("expandable_segments", "expandable segments", {self.option: True}, "same results; Linux only", code)
+            Edit(
+                "expandable_segments", "expandable segments", "Linux only", {self.option: True}, code, same_results=True
+            )
         ]
+
+    def script_variants(self, script: ScriptContext) -> Sequence[Edit]:
+        old = script.facts.allocator_settings
+        if _SETTING in old:
+            return ()
+        # Where it is set already, a shell script may be what sets it. Only running that again shows who wins.
+        variable = Switch(VARIABLE, _VARIABLE, old, restarts_command=bool(old))
+        new = f"{old},{_SETTING}" if old else _SETTING
+        return [variant.by_settings((variable, new)) for variant in self.variants(script)]
 
     def on_device(self, meter: "Meter") -> None:
         meter.expand_segments()

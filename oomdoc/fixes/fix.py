@@ -1,28 +1,25 @@
-"""The base class of all fixes, and what they are told about a job. Imports torch only where an effect runs."""
+"""The base class of all fixes. Imports torch only where an effect runs."""
 
 import enum
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from oomdoc.editing.rewrites import NoSafeRewrite, Rewrite
+from oomdoc.fixes.context import FixContext
 from oomdoc.fixes.edit import Edit
-from oomdoc.fixes.switching import SettingValues, by_switches, own_switch, placed
-from oomdoc.jobs.command.plan import ScriptOptions
-from oomdoc.jobs.plan import Plan
-from oomdoc.record.cards import Card
+from oomdoc.fixes.scripts.context import ScriptContext
+from oomdoc.fixes.scripts.switching import SettingValues
 from oomdoc.record.options import Options
-from oomdoc.trials.outcome import Outcome
 
 if TYPE_CHECKING:
     import torch
 
     from oomdoc.engines.meter import Meter
-    from oomdoc.jobs.command.fix_points import FixPoints
     from oomdoc.jobs.model.placing import PlacedModel
 
-
-DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-_LARGE_SHARE = 0.2  # of the card. A judgement: shrinking a smaller state gains too little to install a library for
+# Judgements. Setting a job's own switch intrudes less than new code, unless the fix changes what the job learns.
+_OWN_SWITCH_FACTOR = 0.6
+_CHANGES_LEARNING = 50  # an intrusiveness
 
 
 class Saves(enum.Flag):
@@ -31,93 +28,70 @@ class Saves(enum.Flag):
     ACTIVATIONS = enum.auto()
 
 
-@dataclass(frozen=True)
-class FixContext:
-    """The job that a fix is asked about, as it runs without that fix."""
-
-    options: Options
-    plan: Plan
-    card: Card
-    outcome: Outcome  # of a run to the end, if need be on an unlimited card
-
-    @property
-    def has_large_state(self) -> bool:
-        """Whether weights, gradients and optimizer state are worth another library."""
-        return self.outcome.lasting_bytes >= _LARGE_SHARE * self.card.usable_bytes
-
-    @property
-    def loading(self) -> dict[str, str]:
-        """How a pretrained model is loaded as it is now, in the fields of `code.Loading`."""
-        assert self.plan.pretrained
-        precision = self.options.precision or self.plan.precision
-        if precision.startswith("amp-"):
-            keeps_half_weights = self.options.lora and self.plan.precision != "fp32"
-            precision = precision.removeprefix("amp-") if keeps_half_weights else "fp32"
-        library, source = self.plan.pretrained
-        return {
-            "library": library,
-            "model_class": self.plan.model,
-            "source": source,
-            "dtype": DTYPES[precision],
-            "quantization": self.options.quantize or "",
-        }
-
-
 class Fix:
     """One way to use less memory. A subclass keeps no state, and `every_fix` in registry.py makes one of each.
 
-    In oomdoc's own process, the search calls `offers` for the edits to try. In a trial whose options turn the fix on,
-    the methods at the end apply it. `on_device` is called when the card is opened. A model gets `before_placing` and
-    `after_placing`, and a script gets `on_script` instead. Both get `on_optimizer`.
+    In oomdoc's own process, the search calls `offers` for the edits to try, and `judged` on those that it will list.
+    A script's edit is all that its trial needs. For a model, a trial whose options turn the fix on calls the methods at
+    the end: `on_device` when the card is opened, then `before_placing`, `after_placing` and `on_optimizer`.
     """
 
-    option: str  # the field of Options, and so the flag, that turns it on
+    title = ""  # for the report to say that a script's code allows no safe rewrite
+    option = ""  # the field of Options, and so the flag of `probe`, that turns it on
     intrusiveness: int  # a rank by judgement. The milder are suggested first, and take effect first
     saves: Saves = Saves(0)
     conflicts: tuple[str, ...] = ()  # options that it cannot be used with
+    subject = ""  # what it changes, if another fix does too. A combination has only one of those
     may_backfire = False  # it can cost more than it saves, so a combination is also tried without it
     takes_more_cards = False  # so it is the last resort
+    only_shrinks_job = False  # so it is no news for one that fits
     keeps_batch = True  # false where it changes what the batch means, so that no ceiling is searched under it
     is_portable = False  # the portable engine, which runs no CUDA, can measure it
     switch_names = ""  # a pattern of the names under which scripts have a switch of their own for it
-    works_from_outside = False  # a trial can apply it to a script that has no such switch
     library: str | None = None  # the optional package that it uses
-    freezes_weights = False  # so it can help where the weights' gradients alone overflow
+    freezes_weights = False
+    shards_weights = False  # either of these can help where the weights' gradients alone overflow
 
     def is_on(self, options: Options) -> bool:
-        return options.is_given(self.option)
+        return bool(self.option) and options.is_given(self.option)
 
-    def needs(self, options: Options) -> tuple[str, ...]:
+    def needs(self, context: FixContext) -> tuple[str, ...]:
         """The options of other fixes, without which it cannot be used on this job."""
         return ()
 
+    def offers(self, context: FixContext) -> Sequence[Edit]:
+        """The edits that it could make, mildest first. Raises `NoSafeRewrite` if a script's code stands in the way."""
+        return self.script_variants(context) if isinstance(context, ScriptContext) else self.variants(context)
+
     def variants(self, context: FixContext) -> Sequence[Edit]:
-        """The edits that it could make, mildest first. Empty where it does not apply, or is in use already."""
+        """Its edits for a model. Empty where it does not apply, or is in use already."""
         return ()
 
-    def intrusiveness_for(self, context: FixContext) -> int:
-        return self.intrusiveness
+    def intrusiveness_for(self, context: FixContext, variant: Edit) -> float:
+        has_own_switch = variant.settings and not variant.rewrites and self.intrusiveness <= _CHANGES_LEARNING
+        return self.intrusiveness * (_OWN_SWITCH_FACTOR if has_own_switch else 1)
+
+    # For a script
+
+    def script_variants(self, script: ScriptContext) -> Sequence[Edit]:
+        """The same variants, by the script's own switch or else by rewriting its code."""
+        variants = self.variants(script)
+        settings = [(variant, script.own_switch(self.setting_values(variant))) for variant in variants]
+        own = [variant.by_settings(setting) for variant, setting in settings if setting]
+        return own or [variant.by_rewrites(self.rewrites(variant, script)) for variant in variants]
 
     def setting_values(self, variant: Edit) -> SettingValues:
         """How a script's own switch would have to be set."""
         return {self.switch_names: [True]} if self.switch_names else {}
 
-    def for_script(self, variant: Edit, context: FixContext) -> Edit | None:
-        """Restate a variant with the script's own switch, or as lines to paste. None if neither can be tried."""
-        script = context.plan.script
-        assert script
-        if setting := own_switch(script, self.setting_values(variant)):
-            return by_switches(variant, [setting], {"overridden": (setting,)})
-        return placed(variant, script) if self.works_from_outside else None
+    def rewrites(self, variant: Edit, script: ScriptContext) -> Iterable[Rewrite]:
+        raise NoSafeRewrite("the job has no switch for it")
 
-    def offers(self, context: FixContext) -> Sequence[Edit]:
-        """Its variants, in a script's own terms if the job is one."""
-        if not context.plan.script:
-            return self.variants(context)
-        edits = [self.for_script(variant, context) for variant in self.variants(context)]
-        return [edit for edit in edits if edit]
+    def judged(self, variant: Edit, script: ScriptContext) -> Edit:
+        """The variant, with what trials show of whether it keeps the results."""
+        return variant
 
-    # Its effect on a trial, where it is on
+    # Its effect on a trial of a model, where it is on
 
     def on_device(self, meter: "Meter") -> None:
         """Set up the allocator, before anything is allocated."""
@@ -130,6 +104,3 @@ class Fix:
 
     def on_optimizer(self, optimizer: "torch.optim.Optimizer") -> None:
         """Change an optimizer before its first step."""
-
-    def on_script(self, script: "FixPoints", options: ScriptOptions, plan: Plan) -> None:
-        """Register changes to a script before it starts."""

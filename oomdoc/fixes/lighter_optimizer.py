@@ -1,25 +1,29 @@
 """An optimizer that keeps less for each weight."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
 
+from oomdoc.editing.rewrites import NoSafeRewrite, Rewrite
 from oomdoc.fixes.code import Stage, once
-from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
-from oomdoc.fixes.switching import SettingValues
-from oomdoc.jobs.command.plan import ScriptOptions
-from oomdoc.jobs.plan import Plan
+from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves, ScriptContext
+from oomdoc.fixes.scripts.optimizers import NEW_STATE, adam_calls, replaced
+from oomdoc.fixes.scripts.switching import SettingValues
 from oomdoc.record.options import Options
 
-if TYPE_CHECKING:
-    from oomdoc.jobs.command.fix_points import FixPoints
+# torch's Adafactor multiplies its step by the weights' size, or by this floor. At 1 it steps as far as Adam does.
+_EPSILONS = "(None, 1.0)"
+_GROUPS = """\
+kept = ("params", "lr", "weight_decay")
+groups = [{key: g[key] for key in kept if key in g}
+          for g in optimizer.param_groups]"""
 
 
 class LighterOptimizer(Fix):
+    title = "a lighter optimizer"
     option = "optimizer"
     intrusiveness = 60
     saves = Saves.STATE
+    subject = "optimizer"
     is_portable = True
-    works_from_outside = True
     switch_names = "optim|optimizer|opt"
 
     def is_on(self, options: Options) -> bool:
@@ -29,16 +33,22 @@ class LighterOptimizer(Fix):
         if context.outcome.optimizer in (None, "SGD", "Adafactor"):
             return ()
         version = tuple(int(part) for part in context.outcome.torch_version.split(".")[:2])
-        name, settings = ("Adafactor", "") if version >= (2, 5) else ("SGD", ", lr=0.01")
-        code = once(f"optimizer = torch.optim.{name}(model.parameters(){settings})", stage=Stage.OPTIMIZER)
-        return [
-            Edit("lighter_optimizer", f"the {name} optimizer", {self.option: name.lower()}, "trains differently", code)
-        ]
+        name, settings = ("Adafactor", f", eps={_EPSILONS}") if version >= (2, 5) else ("SGD", "")
+        code = once(_GROUPS, f"optimizer = torch.optim.{name}(groups{settings})", stage=Stage.OPTIMIZER)
+        price = "trains differently" if name == "Adafactor" else "needs a learning rate of its own"
+        return [Edit("lighter_optimizer", f"the {name} optimizer", price, {self.option: name.lower()}, code)]
 
     def setting_values(self, variant: Edit) -> SettingValues:
         return {self.switch_names: [variant.changes[self.option]]}
 
-    def on_script(self, script: "FixPoints", options: ScriptOptions, plan: Plan) -> None:
-        from oomdoc.jobs.model.optimizers import make_optimizer
+    def rewrites(self, variant: Edit, script: ScriptContext) -> Iterator[Rewrite]:
+        if variant.changes[self.option] != "adafactor":
+            raise NoSafeRewrite("this torch has no Adafactor")
+        for call, kind in adam_calls(script):
+            torch, imports = call.file.importing("torch", None, call.node)
+            yield from imports
+            yield from replaced(call, kind, f"{torch}.optim.Adafactor", dropped=("betas", "amsgrad"))
+            yield call.file.set_keyword(call.node, "eps", _EPSILONS)
 
-        script.replace_optimizers(lambda weights: make_optimizer(options.optimizer or "", weights))
+    def judged(self, variant: Edit, script: ScriptContext) -> Edit:
+        return variant.differing(NEW_STATE)

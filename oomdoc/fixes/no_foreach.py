@@ -1,30 +1,44 @@
 """Step the optimizer one tensor at a time, without temporaries for all of them at once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from oomdoc.editing.rewrites import NoSafeRewrite, Rewrite
 from oomdoc.fixes.code import Stage, once
-from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
+from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves, ScriptContext
 
 if TYPE_CHECKING:
     import torch
 
 
 class NoForeach(Fix):
+    title = "foreach=False"
     option = "foreach"
     intrusiveness = 20
     saves = Saves.STATE
     is_portable = True
-    works_from_outside = True
 
     def variants(self, context: FixContext) -> Sequence[Edit]:
         if not context.outcome.optimizer_uses_foreach:
             return ()
-        code = once(
-            "for group in optimizer.param_groups:", '    group["foreach"] = False', stage=Stage.OPTIMIZER_SETTINGS
-        )
-        return [Edit("no_foreach", "no foreach spike", {self.option: False}, "a slower optimizer step", code)]
+        code = once(_in_each_group("optimizer", "group"), stage=Stage.OPTIMIZER_SETTINGS)
+        price = "a slower optimizer step"
+        return [Edit("no_foreach", "no foreach spike", price, {self.option: False}, code, same_results=True)]
+
+    def rewrites(self, variant: Edit, script: ScriptContext) -> Iterator[Rewrite]:
+        for optimizer in script.sites.optimizers:
+            try:
+                file, call = script.code.call_of(optimizer.stack, optimizer.kind)
+            except NoSafeRewrite:  # a function of a library's makes it
+                file, statement, name, _ = script.code.naming(optimizer)
+                yield file.after(statement, _in_each_group(name, file.free_name("group")))
+            else:
+                yield file.set_keyword(call, "foreach", "False")
 
     def on_optimizer(self, optimizer: "torch.optim.Optimizer") -> None:
         for group in optimizer.param_groups:
             group["foreach"] = False
+
+
+def _in_each_group(optimizer: str, group: str) -> str:
+    return f'for {group} in {optimizer}.param_groups:\n    {group}["foreach"] = False'

@@ -3,41 +3,43 @@
 A config can ask for the same, so the effect is part of placing a model: jobs/model/libraries/quantizing.py.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
 
-from oomdoc.fixes.code import Code
-from oomdoc.fixes.fix import DTYPES, Edit, Fix, FixContext, Saves
+from oomdoc.editing.rewrites import Rewrite
+from oomdoc.fixes.code import BITS_SETTINGS, Code
+from oomdoc.fixes.context import DTYPES
+from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves, ScriptContext
+from oomdoc.fixes.scripts.switching import SettingValues
 from oomdoc.jobs.command.plan import ScriptOptions
-from oomdoc.jobs.plan import Plan
 from oomdoc.record.options import UNQUANTIZED, Options
 
-if TYPE_CHECKING:
-    from oomdoc.jobs.command.fix_points import FixPoints
+_SWITCHES = {"nf4": "load_in_4bit", "int8": "load_in_8bit"}
 
 
 class Quantizing(Fix):
+    title = "quantised weights"
     option = "quantize"
     intrusiveness = 75
     saves = Saves.STATE
     conflicts = ("fsdp",)
     library = "bitsandbytes"
     freezes_weights = True
-    works_from_outside = True
+    switch_names = "|".join(_SWITCHES.values())
 
     def is_on(self, options: Options) -> bool:
         return options.quantize not in (None, UNQUANTIZED)
 
-    def needs(self, options: Options) -> tuple[str, ...]:
+    def needs(self, context: FixContext) -> tuple[str, ...]:
+        options = context.options
         has_adapters = isinstance(options, ScriptOptions) and options.has_adapters
-        return () if options.inference or options.lora or has_adapters else ("lora",)
+        return () if context.is_inference or options.lora or has_adapters else ("lora",)
 
     def variants(self, context: FixContext) -> Sequence[Edit]:
         options, plan = context.options, context.plan
         is_saved_quantized = plan.quantization and not options.quantize
-        if not plan.pretrained or not context.has_large_state or is_saved_quantized or options.quantize == "nf4":
+        if not context.is_pretrained or not context.has_large_state or is_saved_quantized or options.quantize == "nf4":
             return ()
-        names = ("int8", "nf4") if options.inference and options.quantize != "int8" else ("nf4",)
+        names = ("int8", "nf4") if context.is_inference and options.quantize != "int8" else ("nf4",)
         return [
             Edit(
                 name="quantization",
@@ -49,12 +51,15 @@ class Quantizing(Fix):
             for name in names
         ]
 
-    def on_script(self, script: "FixPoints", options: ScriptOptions, plan: Plan) -> None:
-        import torch
-        from transformers import BitsAndBytesConfig
+    def setting_values(self, variant: Edit) -> SettingValues:
+        return {_SWITCHES[variant.changes[self.option]]: [True]}
 
-        dtype = getattr(torch, DTYPES[plan.precision])
-        bits = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-        )
-        script.loading.update(dtype=dtype, device_map="cuda", quantization_config=bits)
+    def rewrites(self, variant: Edit, script: ScriptContext) -> Iterator[Rewrite]:
+        """Give the settings to `from_pretrained`, or to a trainer that loads the model by its name."""
+        assert script.sites.model
+        trainers = (one.kind for one in script.sites.trainers if "quantization_config" in one.abilities)
+        file, call = script.code.call_of(script.sites.model.stack, "from_pretrained", *trainers)
+        config, imports = file.importing("transformers", "BitsAndBytesConfig", call)
+        dtype = DTYPES[script.plan.precision]
+        settings = BITS_SETTINGS[variant.changes[self.option]].replace("=dtype", f'="{dtype}"')
+        yield from (*imports, file.set_keyword(call, "quantization_config", f"{config}({settings})"))

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from oomdoc.fixes.code import Code, Stage, once
-from oomdoc.fixes.fix import DTYPES, Edit, Fix, FixContext, Saves
+from oomdoc.fixes.context import DTYPES
+from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves, ScriptContext
 from oomdoc.record.nccl import NCCL_BYTES
 from oomdoc.record.options import UNQUANTIZED
 from oomdoc.system.errors import UsageError
@@ -39,13 +40,16 @@ class Sharding(Fix):
             Edit(
                 "fsdp",
                 f"FSDP on {cards} cards",
-                {self.option: cards},
                 "each card takes this batch",
+                {self.option: cards},
                 _code(context, cards),
             )
             for cards in _CARD_COUNTS
             if cards > ranks and whole_bytes / cards < room_bytes
         ]
+
+    def script_variants(self, script: ScriptContext) -> Sequence[Edit]:
+        return ()  # a script has its own count of ranks: see further_sharding.py
 
     def before_placing(self, setup: "PlacedModel") -> None:
         """Place and shard one unit at a time, so that the model is never whole on the card."""

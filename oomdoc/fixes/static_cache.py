@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from oomdoc.fixes.code import once
+from oomdoc.fixes.edit import FREE
 from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
 
 
@@ -16,4 +17,4 @@ class StaticCache(Fix):
         if not context.options.generate or self.is_on(context.options):
             return ()
         code = once('model.generation_config.update(cache_implementation="static", disable_compile=True)')
-        return [Edit("static_cache", "a static cache", {self.option: True}, "same results", code)]
+        return [Edit("static_cache", "a static cache", FREE, {self.option: True}, code, same_results=True)]

@@ -2,36 +2,29 @@
 
 from collections.abc import Sequence
 
-from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
-from oomdoc.fixes.switching import by_switches
+from oomdoc.fixes.edit import FREE
+from oomdoc.fixes.fix import Edit, Fix, Saves, ScriptContext
+from oomdoc.fixes.smaller_batch import halvings
 from oomdoc.jobs.settings.switches import VALIDATION_BATCH_NAMES, named
-from oomdoc.record.options import Options
 
 
 class ValidationBatch(Fix):
-    option = "overridden"
-    intrusiveness = 2
+    title = "a smaller validation batch"
+    intrusiveness = 5
     saves = Saves.ACTIVATIONS
     switch_names = VALIDATION_BATCH_NAMES
 
-    def is_on(self, options: Options) -> bool:
-        return False  # the script's own switch does it all
-
-    def variants(self, context: FixContext) -> Sequence[Edit]:
-        script = context.plan.script
-        if not script or not script.validates:
+    def script_variants(self, script: ScriptContext) -> Sequence[Edit]:
+        counts = (switch for switch in named(script.facts.switches, self.switch_names) if switch.is_count)
+        switch = next((switch for switch in counts if script.can_set(switch, 1)), None)
+        if not switch or not script.facts.validates:
             return ()
-        counts = [switch for switch in named(script.switches, self.switch_names) if switch.is_count]
-        if not counts:
-            return ()
-        switch = counts[0]
-        variants = []
-        for halvings in range(1, switch.value.bit_length()):
-            batch = switch.value >> halvings
-            settings = ((switch, batch),)
-            edit = Edit("validation_batch", f"validation batch {batch}", {}, "free")
-            variants.append(by_switches(edit, settings, {self.option: settings}))
-        return variants
-
-    def for_script(self, variant: Edit, context: FixContext) -> Edit:
-        return variant
+        # The Trainer weighs each batch by its size. A loop of the script's own may not.
+        is_trainers = switch.name == "per_device_eval_batch_size" and bool(script.sites.trainers)
+        price = FREE if is_trainers else "the same training; a mean over validation batches may move"
+        return [
+            Edit("validation_batch", f"validation batch {batch}", price, same_results=is_trainers).by_settings(
+                (switch, batch)
+            )
+            for batch in halvings(switch.value)
+        ]

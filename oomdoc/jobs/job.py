@@ -12,20 +12,18 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, NoReturn, Protocol
 
 from oomdoc.engines.engine import Engine
-from oomdoc.jobs.command.plan import Scan, ScanKey
+from oomdoc.jobs.command.plan import Scan, ScanKey, Sites
+from oomdoc.jobs.command.training import Training
 from oomdoc.jobs.plan import Plan
 from oomdoc.jobs.shortening.route import Route
 from oomdoc.record.cards import Card
 from oomdoc.record.options import Options
 from oomdoc.record.schema import Coverage
-from oomdoc.system.frames import Place
 
 if TYPE_CHECKING:
     import torch
 
     from oomdoc.engines.meter import Meter
-    from oomdoc.jobs.command.fix_points import FixPoints
-    from oomdoc.jobs.command.plan import ScriptOptions
     from oomdoc.jobs.figures import TrialFigures
     from oomdoc.jobs.launching.job_process import JobProcess
     from oomdoc.jobs.model.placing import PlacedModel
@@ -34,17 +32,15 @@ if TYPE_CHECKING:
 
 
 class FixEffect(Protocol):
-    """What a fix does to a trial. `Fix`, in fixes/fix.py, says when each method is called."""
+    """What a fix does to a trial of a model. `Fix`, in fixes/fix.py, says when each method is called."""
 
     library: str | None
-    switch_names: str
 
     def is_on(self, options: Options) -> bool: ...
     def on_device(self, meter: "Meter") -> None: ...
     def before_placing(self, setup: "PlacedModel") -> None: ...
     def after_placing(self, setup: "PlacedModel") -> None: ...
     def on_optimizer(self, optimizer: "torch.optim.Optimizer") -> None: ...
-    def on_script(self, script: "FixPoints", options: "ScriptOptions", plan: Plan) -> None: ...
 
 
 class Ending(Protocol):
@@ -58,6 +54,9 @@ class Ending(Protocol):
 
     def hand_over(self, process: "JobProcess") -> NoReturn:
         """It has turned out to be that process."""
+
+    def ask_to_start_afresh(self) -> NoReturn:
+        """It changes code that the worker has run already."""
 
     def ask_to_be_watched(self) -> NoReturn:
         """Its memory grows, which only a watched trial can explain."""
@@ -92,7 +91,9 @@ class RunSummary:
     notes: tuple[str, ...] = ()
     grows: bool = False  # a model keeps more at every step
     scans: Mapping[ScanKey, Scan] = field(default_factory=dict)  # that its plan lacked
-    last_error: Place | None = None  # that was excused
+    last_error: str = ""  # that was excused
+    sites: Sites = field(default_factory=Sites)  # of a script, if it was followed for the first time
+    training: Training | None = None  # if the options ask for it
 
 
 class JobRun(Protocol):

@@ -51,4 +51,4 @@ class Script:
         return LoadedScript(engine, options, None if engine.is_real else self.card, self.process)
 
     def edited_files(self, options: Options, plan: Plan | None) -> dict[str, bytes]:
-        return overrides.edited_files(overrides.overridden_in(options, plan.script)) if plan else {}
+        return overrides.changes_in(options, plan.script).files() if plan else {}

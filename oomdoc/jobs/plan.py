@@ -108,6 +108,7 @@ class Plan:
     image_tokens: int = 0
     pretrained: tuple[str, str] | None = None  # its library, and the first arguments of its `from_pretrained` as code
     quantization: str | None = None
+    new_heads: tuple[str, ...] = ()  # the parts of a transformers model that fine-tuning starts from nothing
     predicts_next_token: bool = False
     has_batch_norm: bool = False
     has_lazy_layers: bool = False

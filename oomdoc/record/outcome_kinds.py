@@ -17,3 +17,5 @@ UNUSABLE = "unusable"  # from a survey: torch cannot use the card
 GROWS = "grows"
 # A first trial saw that the job is a process which its command starts. The search begins again, with that process.
 ELSEWHERE = "elsewhere"
+# A trial changes code that its worker has run already, for all trials to share. The runner asks another worker.
+AFRESH = "afresh"

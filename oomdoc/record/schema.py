@@ -288,13 +288,25 @@ class TriedFix:
     allocated_bytes: int | None = None
     fits: bool = False
     price: str = ""
-    code: str = ""
+    code: str = ""  # for a model, the lines to paste; for a script, those that its patch changes
     recommended: bool = False
     engine: str | None = None  # where it was tried
     confirmed: bool | None = None  # whether it then fitted on the real card; None if it was not run there
     arguments: tuple[str, ...] = ()  # the script's own that apply it, to append to its command
-    own_settings: bool = False  # it only changes settings that the script has: each line of `code` sets one
+    own_settings: bool = False  # it only changes settings that the script or its framework has
     close_call: bool = False  # it fits, but too narrowly to promise
+    command: tuple[str, ...] = ()  # a script's whole command, as its trial ran it
+    patch: str = ""  # for `git apply` in the working folder
+    same_results: bool = False  # up to rounding
+    reached_end: bool = False  # a script was followed to its end with it, and nothing was left unseen
+
+
+@dataclass(frozen=True)
+class SkippedFix:
+    """A fix that might have helped a script, and of which nothing is claimed."""
+
+    title: str
+    why: str  # no safe rewrite was found, or the job refused the patch
 
 
 @dataclass(frozen=True)
@@ -390,6 +402,7 @@ class Record:
     close_call: bool = False  # simulated, and too near the card's limit to promise `fits` either way
     growing_lines: tuple[LineUse, ...] | None = None  # with the bytes that each adds in a step; None: not looked for
     measured_with: tuple[str, ...] | None = None  # the flags behind the figures, which show if `options` were edited
+    skipped_fixes: tuple[SkippedFix, ...] = ()
 
     @property
     def is_on_real_card(self) -> bool:

@@ -1,6 +1,6 @@
 """The words for a simulated verdict that is too near the card's limit to promise."""
 
-from oomdoc.record.schema import Record, TriedFix
+from oomdoc.record.schema import Record
 
 
 def warning(record: Record) -> str:
@@ -12,7 +12,3 @@ def warning(record: Record) -> str:
 
 def fits(record: Record) -> str:
     return "only just fits" if record.close_call else "fits"
-
-
-def price_of(fix: TriedFix) -> str:
-    return f"a close call; {fix.price}" if fix.close_call else fix.price

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rich.text import Text
 
 from oomdoc.record.schema import CATEGORIES, Record
-from oomdoc.reports import breakdown, cards, fit_wording, fixes, left_out, sections, wording
+from oomdoc.reports import breakdown, cards, fit_wording, fixes, fixes_wording, left_out, sections, wording
 from oomdoc.reports.paths import within
 from oomdoc.reports.screen import first_that_fits, in_sequence
 from oomdoc.reports.sections import Section, columns, heading, indented, text
@@ -29,9 +29,10 @@ class _Layout(NamedTuple):
     is_spaced: bool = False
     rankings: int = 2  # of the model's stages, and of the layers in its largest
     findings: int = 99
+    patch_lines: int = 20
 
 
-_VERBOSE = _Layout(len(CATEGORIES), 15, 99, is_spaced=True)
+_VERBOSE = _Layout(len(CATEGORIES), 15, 99, is_spaced=True, patch_lines=999)
 _VERBOSE_ROWS = 10  # of the tables that only --verbose has
 # From the fullest to the barest. The first that fits on one screen is shown.
 _LAYOUTS = (
@@ -46,10 +47,13 @@ _LAYOUTS = (
     _Layout(2, 0, 2, rankings=0, findings=2),
     _Layout(1, 0, 1, rankings=0, findings=2),
 )
+_ONLY_WHAT_TO_DO = _Layout(0, 0, 1, rankings=0, findings=1)  # where a script's patch takes the rest of the screen
 
 
 def report(record: Record, verbose: bool) -> Section:
-    layouts = [_VERBOSE] if verbose else _LAYOUTS
+    layouts = [_VERBOSE] if verbose else list(_LAYOUTS)
+    if fixes_wording.to_do(record) and not verbose:
+        layouts.append(_ONLY_WHAT_TO_DO)
     return first_that_fits(_laid_out(record, layout, verbose) for layout in layouts)
 
 
@@ -62,8 +66,8 @@ def _laid_out(record: Record, layout: _Layout, verbose: bool) -> Section:
         chain(_ceilings(record, verbose), breakdown.frontier_table(record), _coverage(record, verbose)),
         (part for finding in findings for part in sections.finding(finding, brief=not verbose)),
     ]
-    where = _where_it_goes(record, layout, verbose)
-    what_helps = fixes.section(record, layout.fixes, verbose)
+    where = _where_it_goes(record, layout, verbose) if layout.categories else []
+    what_helps = fixes.section(record, layout.fixes, verbose, layout.patch_lines)
     # Someone with a script wants it to run. Someone with a model first wants to see what in it is large.
     body = [what_helps, *where] if record.command == "fit" else [*where, what_helps]
     return in_sequence([*answer, *body, chain(sections.notes(record), _guesses(record, verbose))], layout.is_spaced)

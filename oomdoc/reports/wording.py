@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from oomdoc.record.schema import REAL_ENGINE, Ceilings, Finding, Knob, Record, Workload
+from oomdoc.record.schema import Ceilings, Finding, Knob, Record, Workload
 from oomdoc.reports import close_call, fit_wording, left_out
 from oomdoc.system.units import counted, first_few, format_bytes, format_count, format_range, format_shape
 
@@ -31,7 +31,6 @@ CATEGORY_MEANINGS = {
     "context": "CUDA itself; not a leak",
 }
 
-CONFIRMATIONS = {True: " It fitted on the real card.", False: " It did not fit on the real card.", None: ""}
 
 _LIMITS = {
     "model": "the model takes no more",
@@ -209,24 +208,6 @@ def sample_cost(record: Record) -> str:
     cost = format_bytes(peak.bytes_per_sample)
     fixed = format_bytes(peak.fixed_bytes)
     return f"Each {workload.sample} costs {cost}{own}; {fixed} is fixed."
-
-
-def fixes_title(record: Record) -> str:
-    where = " on a virtual GPU" if record.is_on_real_card and record.fixes[0].engine != record.engine else ""
-    subject = " on this script" if record.command == "fit" else ""
-    return f"What would help, each one tried{subject}{where}"
-
-
-def no_fix(record: Record) -> str:
-    """What is left to say when fixes were tried and none is enough."""
-    were_tried = record.fits is False and record.options and record.options.fixes
-    if not were_tried or any(fix.fits for fix in record.fixes):
-        return ""
-    card = f"The smallest card on which it ran is the {record.smallest_card}." if record.smallest_card else ""
-    is_simulated = ((record.peak and record.peak.engine) or record.engine) != REAL_ENGINE
-    if is_simulated and not card:
-        card = "No card in the catalogue is enough on its own."
-    return f"No fix or combination of fixes makes it fit. {card}"
 
 
 def assumed_card(record: Record) -> str:

@@ -1,126 +1,21 @@
 """Try each fix on the job and, where the job does not fit, find the mildest combination that makes it fit."""
 
 import copy
-import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor
-from typing import Any, NamedTuple
 
-from oomdoc.fixes.code import joined
+from oomdoc.editing.rewrites import NoSafeRewrite
 from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves
 from oomdoc.fixes.registry import conflict_of, every_fix, missing_library
-from oomdoc.jobs.plan import Plan
-from oomdoc.record.cards import suggested_cards
 from oomdoc.record.nccl import NCCL_BYTES
-from oomdoc.record.options import Options
-from oomdoc.record.outcome_kinds import DISTURBED, FITS, MEMORY, MODEL
-from oomdoc.record.schema import TriedFix
-from oomdoc.search.ceilings import largest_batch
-from oomdoc.search.devices import Devices
-from oomdoc.search.need import taken_bytes
-from oomdoc.search.verdict import is_narrow
-from oomdoc.trials.outcome import Outcome
+from oomdoc.record.outcome_kinds import FITS, MEMORY, MODEL
+from oomdoc.record.schema import SkippedFix, TriedFix
+from oomdoc.search.fix_trials import Combination, FixTrials, combined
 from oomdoc.trials.runner import Runner
 
-# All four are judgements.
-_WORTHWHILE_SAVING = 0.03  # of the peak. A fix that saves less only lengthens the report, unless it makes the job fit
-_MAX_CARD_COUNTS_TRIED = 3  # each doubles the last, so the third leaves a quarter of the first's state on a card
-_CEILING_TOLERANCE = 0.04  # of the batch under a fix, which is only there to compare fixes by
-_OWN_SWITCH_FACTOR = 0.6  # of a fix's intrusiveness: setting a script's switch intrudes less than pasting lines into it
-
-Combination = dict[Fix, Edit]  # some fixes, each in one variant, from the mildest
-
-
-class FoundFixes(NamedTuple):
-    fixes: tuple[TriedFix, ...] = ()
-    recommended: Options | None = None  # with the first fix, if that is enough on one card
-    smallest_card: str | None = None  # that is enough, where no fix is
-
-
-def find_fixes(devices: Devices, options: Options, plan: Plan, need: Outcome, pool: Executor) -> FoundFixes:
-    """`need` is the watched run that shows what the job needs."""
-    runner = devices.search_runner
-    confirm_runner = devices.confirm_runner
-    if not runner:
-        return FoundFixes()
-    on_card, whole = runner.on_card_and_whole(options)
-    whole = dataclasses.replace(whole, case=whole.case or need.case)
-    fits = on_card.fits and (not confirm_runner or confirm_runner.run(options).fits)
-    chooser = FixChooser(runner, FixContext(options, plan, devices.card, whole), fits, pool)
-    fixes = chooser.fixes()
-    if chooser.recommended and confirm_runner and fixes:
-        outcome = confirm_runner.run(chooser.recommended.applied_to(options))
-        if outcome.kind != DISTURBED:
-            first = dataclasses.replace(fixes[0], confirmed=outcome.fits, fits=outcome.fits, close_call=False)
-            fixes = (first, *fixes[1:])
-    if fits or chooser.recommended or not devices.simulator:
-        return FoundFixes(fixes, chooser.recommended.applied_to(options) if chooser.recommended else None)
-    cards = suggested_cards()
-    assert need.breakdown
-    tensor_bytes = need.breakdown.peak.tensor_bytes or 0
-    large_enough = (card for card in cards if card.usable_bytes >= tensor_bytes)
-    return FoundFixes(fixes, None, next((card.name for card in large_enough if runner.run(options, card).fits), None))
-
-
-def untried_notes(devices: Devices, options: Options, plan: Plan) -> list[str]:
-    """Which libraries would have let more fixes be tried."""
-    runner = devices.search_runner
-    if not options.fixes or not runner:
-        return []
-    on_card, whole = runner.on_card_and_whole(options)
-    variants = {} if on_card.fits else _variants_for(runner, FixContext(options, plan, devices.card, whole))
-    titles = {}  # by library: the mildest fix that needs it
-    for fix in reversed(variants):
-        if library := missing_library(fix):
-            titles[library] = variants[fix][0].title
-    return [f"To try {title} too, install {library}: pip install {library}" for library, title in titles.items()]
-
-
-def _variants_for(runner: Runner, context: FixContext) -> dict[Fix, Sequence[Edit]]:
-    """The variants of each fix that applies to this job, from the mildest fix."""
-    offered = {}
-    for fix in every_fix():
-        can_be_measured = runner.engine.runs_cuda or fix.is_portable
-        if not can_be_measured or conflict_of(fix, context.options):
-            continue
-        if variants := fix.offers(context):
-            offered[fix] = variants
-
-    def intrusiveness(fix: Fix) -> float:
-        factor = _OWN_SWITCH_FACTOR if offered[fix][0].is_own_switch else 1
-        return fix.intrusiveness_for(context) * factor
-
-    return {fix: offered[fix] for fix in sorted(offered, key=intrusiveness)}
-
-
-def combined(combination: Combination) -> Edit:
-    """One edit that applies all of the combination."""
-    edits = list(combination.values())
-    if len(edits) == 1:
-        return edits[0]
-    arguments: tuple[str, ...] = ()
-    if all(edit.arguments for edit in edits):
-        arguments = tuple(word for edit in edits for word in edit.arguments)
-    first_fix = next(iter(combination))
-    return Edit(
-        name=edits[0].name if first_fix.takes_more_cards else "combination",
-        title=" + ".join(edit.title for edit in edits),
-        changes=_merged(edit.changes for edit in edits),
-        arguments=arguments,
-        price="; ".join(edit.price for fix, edit in combination.items() if fix.saves != Saves.CACHE),
-        code=joined(edit.code for edit in edits),
-        is_own_switch=all(edit.is_own_switch for edit in edits),
-    )
-
-
-def _merged(all_changes: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """Merge changes to the options. A later one wins, except that a script's overridden switches add up."""
-    merged: dict[str, Any] = {}
-    for changes in all_changes:
-        for name, value in changes.items():
-            merged[name] = merged.get(name, ()) + value if name == "overridden" else value
-    return merged
+# A judgement: each doubles the last, so the third leaves a quarter of the first's state on a card.
+_MAX_CARD_COUNTS_TRIED = 3
 
 
 class FixChooser:
@@ -138,11 +33,18 @@ class FixChooser:
         self._fits = fits  # without any fix
         self._pool = pool
         self._takes_close_calls = False
-        installed = {
-            fix: variants for fix, variants in _variants_for(runner, context).items() if not missing_library(fix)
-        }
-        offered = {fix.option for fix in installed}
-        self._variants = {fix: installed[fix] for fix in installed if offered.issuperset(fix.needs(context.options))}
+        self._trials = FixTrials(runner, context, fits)
+        offered = self._offered()
+        lacking = (fix for fix in reversed(offered) if missing_library(fix))
+        self.titles_by_missing_library = {fix.library: offered[fix][0].title for fix in lacking}  # each the mildest
+        installed = {fix: variants for fix, variants in offered.items() if not missing_library(fix)}
+        options = {fix.option for fix in installed}
+        self._variants = {fix: installed[fix] for fix in installed if options.issuperset(fix.needs(context))}
+
+    @property
+    def skipped(self) -> tuple[SkippedFix, ...]:
+        """The fixes that a script's code allowed no safe rewrite for, or that it refused."""
+        return tuple(self._trials.skipped[fix] for fix in every_fix() if fix in self._trials.skipped)
 
     def fixes(self) -> tuple[TriedFix, ...]:
         """Every fix that is worth listing, the recommended one first."""
@@ -150,12 +52,12 @@ class FixChooser:
         chosen = None  # the mildest combination on one card
         sharded = None  # the one on the fewest cards
         if not self._fits:
-            is_training = not self._context.options.inference
+            is_training = not self._context.is_inference
             is_state_too_large = self._weights_overflow()
             sharding = (
                 self._pool.submit(self._fewest_cards) if is_state_too_large and is_training else None
             )  # meanwhile
-            if not is_state_too_large or any(fix.freezes_weights for fix in self._variants):
+            if not is_state_too_large or self._can_shrink_gradients():
                 singles = list(self._pool.map(self._in_mildest_variants, singles))
                 chosen = self._mildest_combination(singles) or self._lenient()._mildest_combination(singles)
                 self.recommended = combined(chosen) if chosen else None
@@ -168,7 +70,7 @@ class FixChooser:
         listed = [combination for combination in (chosen, sharded) if combination]
         listed += [single for single in singles if single != chosen]
         best = chosen or sharded
-        results = self._pool.map(lambda combination: self._try(combination, recommended=combination is best), listed)
+        results = self._pool.map(lambda combination: self._trials.measured(combination, combination is best), listed)
         ranks = {
             tried: (not tried.recommended, not tried.fits, tried.close_call, combination is sharded, tried.device_bytes)
             for combination, tried in zip(listed, results, strict=True)
@@ -178,11 +80,31 @@ class FixChooser:
 
     def mildest_fix(self) -> TriedFix | None:
         """Only the fix that `fixes` would recommend, if it takes one card."""
-        if self._weights_overflow() and not any(fix.freezes_weights for fix in self._variants):
+        if self._weights_overflow() and not self._can_shrink_gradients():
             return None
         singles = list(self._pool.map(self._in_mildest_variants, self._singles()))
         chosen = self._mildest_combination(singles) or self._lenient()._mildest_combination(singles)
-        return self._try(chosen, recommended=True) if chosen else None
+        return self._trials.measured(chosen, recommended=True) if chosen else None
+
+    def _offered(self) -> dict[Fix, Sequence[Edit]]:
+        """The variants of each fix that applies to this job, from the mildest fix."""
+        context = self._context
+
+        def variants_of(fix: Fix) -> Sequence[Edit]:
+            can_be_measured = self._runner.engine.runs_cuda or fix.is_portable
+            if not can_be_measured or conflict_of(fix, context.options) or (self._fits and fix.only_shrinks_job):
+                return ()
+            try:
+                return fix.offers(context)
+            except NoSafeRewrite as reason:
+                self._trials.skipped[fix] = SkippedFix(fix.title, str(reason))
+                return ()
+
+        offered = {fix: variants for fix in every_fix() if (variants := variants_of(fix))}
+        return dict(sorted(offered.items(), key=lambda pair: pair[0].intrusiveness_for(context, pair[1][0])))
+
+    def _can_shrink_gradients(self) -> bool:
+        return any(fix.freezes_weights or fix.shards_weights for fix in self._variants)
 
     def _lenient(self) -> "FixChooser":
         """A copy that accepts a close call, which is better than no fix."""
@@ -195,7 +117,7 @@ class FixChooser:
         singles = []
         for main in self._variants:
             if not main.takes_more_cards:
-                needed = main.needs(self._context.options)
+                needed = main.needs(self._context)
                 fixes = [fix for fix in self._variants if fix is main or fix.option in needed]
                 singles.append({fix: self._variants[fix][0] for fix in fixes})
         return singles
@@ -203,7 +125,7 @@ class FixChooser:
     def _is_complete(self, combination: Combination) -> bool:
         """Whether it has a fix, and all that its fixes need."""
         options = {fix.option for fix in combination}
-        return bool(options) and all(options.issuperset(fix.needs(self._context.options)) for fix in combination)
+        return bool(options) and all(options.issuperset(fix.needs(self._context)) for fix in combination)
 
     def _weights_overflow(self) -> bool:
         """Whether the gradients and their weights alone are too much for the card, whatever the batch."""
@@ -211,54 +133,11 @@ class FixChooser:
         gradient_bytes = before.lasting_bytes - before.resting_bytes  # their weights take as much again
         return before.fits and 2 * gradient_bytes > self._context.card.total_bytes
 
-    def _on_card(self, combination: Combination) -> Outcome:
-        return self._runner.run(combined(combination).applied_to(self._context.options))
-
-    def _can_run(self, combination: Combination) -> bool:
-        _, whole = self._runner.on_card_and_whole(combined(combination).applied_to(self._context.options))
-        return whole.fits
-
-    def _try(self, combination: Combination, recommended: bool) -> TriedFix | None:
-        """Measure a combination for the report. None if it cannot be run, or saves too little."""
-        runner = self._runner
-        before = self._context.outcome
-        edit = combined(combination)
-        options = edit.applied_to(self._context.options)
-        on_card, outcome = runner.on_card_and_whole(options)
-        if not outcome.fits:  # the job cannot take it, or a real card cannot tell what it needs
-            return None
-        if all(fix.saves == Saves.CACHE for fix in combination):
-            saving = 1 - outcome.device_bytes / before.device_bytes
-        else:
-            saving = 1 - outcome.allocated_bytes / max(1, before.allocated_bytes)
-        if saving < _WORTHWHILE_SAVING and (self._fits or not on_card.fits):
-            return None
-        ceiling = None
-        has_cheap_trials = not self._context.plan.script and not options.compile
-        if options.search and has_cheap_trials and all(fix.keeps_batch for fix in combination):
-            ceiling = largest_batch(runner, options, on_card, outcome, tolerance=_CEILING_TOLERANCE).value or 0
-        return TriedFix(
-            name=edit.name,
-            flags=() if self._context.plan.script else edit.flags,
-            arguments=edit.arguments,
-            own_settings=edit.is_own_switch,
-            device_bytes=taken_bytes(runner, options),
-            batch_ceiling=ceiling,
-            title=edit.title,
-            allocated_bytes=outcome.allocated_bytes,
-            fits=on_card.fits,
-            price=edit.price,
-            code=str(edit.code),
-            recommended=recommended,
-            close_call=is_narrow(runner, options, on_card),
-            engine=runner.engine.name,
-        )
-
     def _mildest_combination(self, singles: list[Combination]) -> Combination | None:
         """Combine the fixes that are milder than the first that is enough alone. If they fail, take that one."""
         enough_alone = None
         milder: list[Fix] = []
-        for single, outcome in zip(singles, self._pool.map(self._on_card, singles), strict=True):
+        for single, outcome in zip(singles, self._pool.map(self._trials.on_card, singles), strict=True):
             if self._is_enough(single):
                 enough_alone = single
                 break
@@ -266,6 +145,9 @@ class FixChooser:
                 milder += single
         doubtful = [] if enough_alone else [fix for fix in every_fix() if fix.may_backfire and fix in milder]
         together = self._together(milder, doubtful)
+        if not together and not enough_alone:  # so the harshest of each subject gets its turn
+            harshest = {fix.subject or fix: fix for fix in milder}.values()
+            together = self._together([fix for fix in milder if fix in harshest], doubtful)
         return self._in_mildest_variants(self._pruned(together)) if together else enough_alone
 
     def _together(self, fixes: list[Fix], doubtful: list[Fix]) -> Combination | None:
@@ -292,14 +174,10 @@ class FixChooser:
         return combination
 
     def _is_enough(self, combination: Combination) -> bool:
-        if not self._is_complete(combination):
+        if not self._is_complete(combination) or not self._trials.on_card(combination).fits:
             return False
-        outcome = self._on_card(combination)
-        if not outcome.fits:
-            return False
-        options = combined(combination).applied_to(self._context.options)
         is_free = all(fix.saves == Saves.CACHE for fix in combination)  # and so worth a try first
-        return is_free or self._takes_close_calls or not is_narrow(self._runner, options, outcome)
+        return is_free or self._takes_close_calls or not self._trials.is_narrow(combination)
 
     def _fewest_cards(self) -> Combination | None:
         """Shard over the fewest cards that are enough, with other fixes where activations are large.
@@ -310,7 +188,7 @@ class FixChooser:
         if not sharding or self._runner.is_real:
             return None
         extras = [fix for fix in every_fix() if fix.saves == Saves.ACTIVATIONS and fix in self._variants]
-        extras = [fix for fix in extras if not fix.may_backfire or self._can_run({fix: self._variants[fix][-1]})]
+        extras = [fix for fix in extras if not fix.may_backfire or self._trials.can_run({fix: self._variants[fix][-1]})]
         needs_help = (self._context.outcome.batch_bytes or 0) >= self._context.card.usable_bytes - NCCL_BYTES
         for count in range(1 if needs_help else 0, len(extras) + 1):
             variants = self._variants[sharding][:_MAX_CARD_COUNTS_TRIED]
@@ -325,16 +203,17 @@ class FixChooser:
         return None
 
     def _strongest(self, fixes: list[Fix]) -> Combination:
-        """Each fix in its strongest variant. Of two fixes that set the same option, only the milder is kept."""
-        by_option = {fix.option: fix for fix in reversed(fixes)}
-        return {fix: self._strongest_variant(fix) for fix in fixes if by_option[fix.option] is fix}
+        """Each fix in its strongest variant. Of those with one subject, only the mildest is kept."""
+        by_subject = {fix.subject: fix for fix in reversed(fixes)}
+        return {fix: self._strongest_variant(fix) for fix in fixes if not fix.subject or by_subject[fix.subject] is fix}
 
     def _strongest_variant(self, fix: Fix) -> Edit:
-        """The strongest that the job takes. A script may refuse a micro-batch, as it may any batch."""
+        """The strongest that the job takes. A script may refuse a micro-batch, or a tensor on the host."""
         variants = self._variants[fix]
-        if fix.keeps_batch or not self._context.plan.script:
+        if len(variants) == 1 or not self._context.plan.script:
             return variants[-1]
-        return next((edit for edit in reversed(variants) if self._on_card({fix: edit}).kind != MODEL), variants[-1])
+        taken = (edit for edit in reversed(variants) if self._trials.on_card({fix: edit}).kind != MODEL)
+        return next(taken, variants[-1])
 
     def _in_mildest_variants(self, combination: Combination) -> Combination:
         """The same fixes, each in the mildest variant that is enough, or the strongest if none is."""
@@ -342,6 +221,9 @@ class FixChooser:
             if fix.takes_more_cards:
                 continue
             variants = list(self._variants[fix])
+            if self._context.plan.script and self._is_enough({**combination, fix: variants[0]}):  # as it most often is
+                combination = {**combination, fix: variants[0]}
+                continue
             del variants[variants.index(self._strongest_variant(fix)) + 1 :]
             low, high = 0, len(variants) - 1
             while low < high:
@@ -349,7 +231,9 @@ class FixChooser:
                 trying = {**combination, fix: variants[middle]}
                 if self._is_enough(trying):
                     high = middle
-                elif self._is_complete(trying) and self._on_card(trying).kind == MODEL:  # which says nothing of others
+                elif (
+                    self._is_complete(trying) and self._trials.on_card(trying).kind == MODEL
+                ):  # which says nothing of others
                     del variants[middle]
                     high -= 1
                 else:

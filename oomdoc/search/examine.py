@@ -14,12 +14,12 @@ from oomdoc.jobs.validation import check_options
 from oomdoc.record.cards import Card
 from oomdoc.record.nccl import nccl_notes
 from oomdoc.record.options import Options, measuring_flags
-from oomdoc.record.schema import Ceilings, Coverage, Peak, Record, TriedFix, Workload
+from oomdoc.record.schema import Ceilings, Coverage, Peak, Record, Workload
 from oomdoc.search.cards import split_cards, with_cards
-from oomdoc.search.choosing_fixes import FoundFixes, find_fixes, untried_notes
 from oomdoc.search.devices import Devices, Measurement, started
 from oomdoc.search.evidence import cases_with_evidence, why_nothing_fits
 from oomdoc.search.find_ceilings import find_ceilings
+from oomdoc.search.find_fixes import FoundFixes, find_fixes
 from oomdoc.search.following import Following, holds_to_end, lengthen_route, note_short_of_end
 from oomdoc.search.frontier import with_frontier
 from oomdoc.search.knobs import knob_of, with_knobs
@@ -55,22 +55,23 @@ def examine(
             plan = following.plan if following else plan
             coverage = following.coverage if following else None
             was_all_seen = bool(coverage and coverage.reached_end and not coverage.unseen)
-            ceilings, fixes, smallest_card = _search(devices, options, plan, measurement, was_all_seen, pool)
+            ceilings, found = _search(devices, options, plan, measurement, was_all_seen, pool)
             if ceilings and options.frontier:
                 ceilings = with_frontier(ceilings, devices, options, pool)
             if further_cards and devices.simulator:
                 ceilings = with_cards(ceilings, devices.simulator, options, plan, further_cards, pool)
             nothing_fits = options.batch == 1 or bool(ceilings and ceilings.batch == 0)
-            record = _record(devices, options, plan, measurement, nothing_fits)
+            record = _record(devices, options, plan, measurement, nothing_fits, found.notes)
             return dataclasses.replace(
                 record,
                 command="fit" if job.is_script else "probe",
                 options=asked,
                 measured_with=measuring_flags(asked),
                 ceilings=ceilings and dataclasses.replace(ceilings, trials=devices.verdict_runner.trials),
-                fixes=fixes,
+                fixes=found.fixes,
+                skipped_fixes=found.skipped,
                 coverage=coverage,
-                smallest_card=smallest_card,
+                smallest_card=found.smallest_card,
             )
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
@@ -78,17 +79,18 @@ def examine(
 
 def _search(
     devices: Devices, options: Options, plan: Plan, measurement: Measurement, was_all_seen: bool, pool: Executor
-) -> tuple[Ceilings | None, tuple[TriedFix, ...], str | None]:
-    """The ceilings, the fixes and the smallest card that would do.
+) -> tuple[Ceilings | None, FoundFixes]:
+    """The ceilings and the fixes. A model's are searched side by side, and a script's fixes use its safe batch.
 
     A script's safe batch and first fix are followed to the end. If one runs out there, all is searched again.
     """
     while True:
-        fixing = pool.submit(find_fixes, devices, options, plan, measurement.need, pool) if options.fixes else None
+        fixing = None if plan.script else pool.submit(find_fixes, devices, options, plan, measurement, None, pool)
         ceilings = find_ceilings(devices, options, plan, measurement, pool) if options.search else None
+        fixing = fixing or pool.submit(find_fixes, devices, options, plan, measurement, ceilings, pool)
         advised = [dataclasses.replace(options, batch=ceilings.safe_batch)] if ceilings and ceilings.safe_batch else []
         failing = [one for one in advised if plan.script and not holds_to_end(devices, one)]
-        found = fixing.result() if fixing else FoundFixes()
+        found = fixing.result()
         if plan.script and found.recommended and not failing and not holds_to_end(devices, found.recommended):
             failing.append(found.recommended)
         if not failing or not lengthen_route(devices, failing[0]):
@@ -98,7 +100,7 @@ def _search(
             note_short_of_end(devices, one, f"batch {one.batch}")
         if found.recommended:
             note_short_of_end(devices, found.recommended, "the first fix")
-    return ceilings, found.fixes, found.smallest_card
+    return ceilings, found
 
 
 def _complete_plan(devices: Devices, plan: Plan, options: Options, pool: Executor) -> tuple[Plan, Options]:
@@ -131,7 +133,14 @@ def _measure(
     return measurement
 
 
-def _record(devices: Devices, options: Options, plan: Plan, measurement: Measurement, nothing_fits: bool) -> Record:
+def _record(
+    devices: Devices,
+    options: Options,
+    plan: Plan,
+    measurement: Measurement,
+    nothing_fits: bool,
+    fix_notes: tuple[str, ...],
+) -> Record:
     """Make the record: the verdict from the job's own card, and the figures from the run that shows its need."""
     on_card, need = measurement.on_card, measurement.need
     assert need.case
@@ -146,7 +155,7 @@ def _record(devices: Devices, options: Options, plan: Plan, measurement: Measure
         *watched.notes,
         *nccl_notes(options),
         *why_nothing_fits(case, findings),
-        *untried_notes(devices, options, plan),
+        *fix_notes,
         *devices.verdict_runner.notes(),
     ]
     return dataclasses.replace(

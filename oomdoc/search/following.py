@@ -11,7 +11,6 @@ from oomdoc.record.outcome_kinds import FITS, INDEX, MEMORY, MODEL
 from oomdoc.record.schema import Coverage
 from oomdoc.search.devices import Devices, Measurement
 from oomdoc.system.errors import MeasureError
-from oomdoc.system.frames import Place
 from oomdoc.system.units import MIB
 from oomdoc.trials.outcome import Outcome
 from oomdoc.trials.runner import Runner, measured
@@ -37,7 +36,7 @@ class Following:
         runner = devices.follower(options, self._route)
         self._on_card = self._learn_from(runner.run(options, route=self._route))
         self._whole = self._learn_from(runner.on_card_and_whole(options, self._route)[1])
-        self._change_plan(last_error=self._whole.last_error or Place())
+        self._change_plan(last_error=self._whole.last_error)
         routes = (route for route in self._shorter_routes() if self._shows_all(runner, route))
         devices.use_route(next(routes, self._route))
 
@@ -83,7 +82,8 @@ class Following:
         script, coverage = self.plan.script, measured(outcome).coverage
         assert script
         validates = script.validates or bool(coverage and coverage.saw_validation)
-        self._change_plan(scans={**outcome.scans, **script.scans}, validates=validates)
+        sites = script.sites.with_later(outcome.sites)
+        self._change_plan(scans={**outcome.scans, **script.scans}, validates=validates, sites=sites)
         return outcome
 
     def _shorter_routes(self) -> Iterator[Route]:

@@ -1,11 +1,14 @@
 """Which of a job's switches are its batch and its size. Each candidate is turned once, to see what it does."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from itertools import islice
 
 from oomdoc.fixes.registry import every_fix
+from oomdoc.fixes.scripts.training_step import names_that_space_steps
+from oomdoc.fixes.scripts.users_code import UsersCode
 from oomdoc.jobs.command.plan import Readings, ScriptOptions, ScriptPlan
 from oomdoc.jobs.launching.typed import typed_words
 from oomdoc.jobs.plan import Plan
@@ -16,6 +19,7 @@ from oomdoc.jobs.settings.switches import (
     IMAGE_SIDE_NAMES,
     PLACEHOLDER,
     SIZE_NAMES,
+    VARIABLE,
     Switch,
     named,
 )
@@ -58,9 +62,9 @@ def with_knobs(runner: Runner | None, options: ScriptOptions, plan: Plan, pool: 
                 "or name its flag, key or variable with --vary."
             )
     knobs = [knob for knob in (batch_knob, size_knob) if knob]
-    switches = _switches_of_fixes(sources, knobs)
+    switches = _switches_of_fixes(sources, knobs, plan.script)
     script = dataclasses.replace(
-        _sharing_before(plan.script, [*knobs, *switches]),
+        _sharing_before(plan.script, [*knobs, *(one for one in switches if one.kind == VARIABLE)]),
         readings=Readings(),  # which no later trial needs
         switches=tuple(switches),
         batch_knob=batch_knob,
@@ -172,11 +176,12 @@ def _notes_on(knob: Switch) -> tuple[str, ...]:
     return (f"The job needs {first_few(names)} changed in proportion to {knob.spelling}.",) if names else ()
 
 
-def _switches_of_fixes(sources: Sources, knobs: Sequence[Switch]) -> list[Switch]:
+def _switches_of_fixes(sources: Sources, knobs: Sequence[Switch], script: ScriptPlan) -> list[Switch]:
     """The job's own switches for what the fixes do. Of its modules, only those that hold a knob are its settings."""
     files = {span.file for knob in knobs for span in knob.spans}.intersection(sources.imported_files)
     beside = [one for one in sources.imported if one.spans and one.spans[0].file in files] if files else []
-    pattern = "|".join(fix.switch_names for fix in every_fix() if fix.switch_names)
+    names = [fix.switch_names for fix in every_fix() if fix.switch_names]
+    pattern = "|".join([*names, *map(re.escape, names_that_space_steps(script.sites, UsersCode()))])
     return named([*sources.near, *beside, *sources.settings], pattern)
 
 

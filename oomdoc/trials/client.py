@@ -60,6 +60,7 @@ class WorkerClient:
         self._relays: list[threading.Thread] = []
         self._statuses: dict[int, Future[int]] = defaultdict(Future)
         self._closed = False
+        self._spare: WorkerClient | None = None
         self._scratch = scratch.make_folder("worker-")
         self._host_memory = HostMemoryGuard(self._processes)
         try:
@@ -114,6 +115,17 @@ class WorkerClient:
                 break
         return status
 
+    def spare(self) -> "WorkerClient":
+        """The client of a second worker for the same job. It starts when first asked for, and closes with this."""
+        with self._lock:
+            if self._closed:
+                raise MeasureError("The worker was stopped.")
+            setup = self._setup
+            self._spare = self._spare or WorkerClient(
+                self.engine, setup.job, setup.options, lambda _: None, setup.fixes
+            )
+            return self._spare
+
     def prevented(self) -> Prevented:
         """What the guard has diverted or stopped, while loading and in the trials that have ended."""
         return self._guard.prevented()
@@ -121,6 +133,8 @@ class WorkerClient:
     def close(self) -> None:
         with self._lock:
             self._closed = True
+        if self._spare:
+            self._spare.close()
         self._host_memory.stop()
         for process in self._processes:
             kill_tree(process)

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from oomdoc.jobs.command.plan import Scan, ScanKey
+from oomdoc.jobs.command.plan import Scan, ScanKey, Sites
+from oomdoc.jobs.command.training import Training
 from oomdoc.jobs.launching.job_process import JobProcess
 from oomdoc.jobs.plan import Plan
 from oomdoc.record.cards import RealCard
 from oomdoc.record.outcome_kinds import FITS
 from oomdoc.record.schema import Coverage, Failure
-from oomdoc.system.frames import Place
 from oomdoc.watcher.case import Case
 from oomdoc.watcher.evidence import Breakdown
 
@@ -37,7 +37,9 @@ class Outcome:
     job_process: JobProcess | None = None  # or this, if the job is elsewhere
     coverage: Coverage | None = None  # of a script
     scans: Mapping[ScanKey, Scan] = field(default_factory=dict)  # that its plan lacked
-    last_error: Place | None = None  # of a script, that was excused
+    last_error: str = ""  # of a script, that was excused
+    sites: Sites = field(default_factory=Sites)  # of a script, if it was followed for the first time
+    training: Training | None = None  # of a script, if the options ask for it
     real_card: RealCard | None = None
     notes: tuple[str, ...] = ()
     seconds: float = 0.0

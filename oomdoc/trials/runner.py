@@ -11,7 +11,7 @@ from oomdoc.jobs.shortening.route import Route
 from oomdoc.record.cards import Card, unlimited
 from oomdoc.record.nccl import nccl_bytes, with_nccl
 from oomdoc.record.options import Options
-from oomdoc.record.outcome_kinds import DISTURBED, FITS, GROWS, INDEX, MEMORY, MODEL, OUR_FAULT, USAGE
+from oomdoc.record.outcome_kinds import AFRESH, DISTURBED, FITS, GROWS, INDEX, MEMORY, MODEL, OUR_FAULT, USAGE
 from oomdoc.record.schema import TrialPoint
 from oomdoc.system import debug
 from oomdoc.system.errors import InternalError, MeasureError, UsageError
@@ -40,6 +40,26 @@ def measured(outcome: Outcome) -> Outcome:
     raise (UsageError if outcome.kind == USAGE else MeasureError)(outcome.message)
 
 
+class _ReadyWorker:
+    """Has a worker load the job before its first trial, and run each new plan's shared start."""
+
+    def __init__(self, get_client: Callable[[], WorkerClient]) -> None:
+        self._get_client = get_client
+        self._lock = threading.Lock()
+        self._loading: Outcome | None = None
+        self._prepared_plan: Plan | None = None
+
+    def run(self, trial: TrialRequest, card: Card | None) -> Outcome:
+        with self._lock:
+            client = self._get_client()
+            if not (trial.survey or self._loading):
+                self._loading = client.run(TrialRequest(trial.options, card, loads=True))
+            if trial.plan and trial.plan is not self._prepared_plan and self._loading and self._loading.fits:
+                self._prepared_plan = trial.plan
+                self._loading = client.run(TrialRequest(trial.options, card, plan=trial.plan, loads=True))
+        return self._loading if self._loading and not self._loading.fits else client.run(trial)
+
+
 class Runner:
     """Runs trials of one job on one engine, and remembers their outcomes.
 
@@ -65,9 +85,8 @@ class Runner:
         self._slots = threading.Semaphore(1 if self.is_real else min(cores, _MAX_PARALLEL_TRIALS))
         self._lock = threading.Lock()
         self._has_grown = False
-        self._loading: Outcome | None = None  # of the job, before the first trial
-        self._loading_lock = threading.Lock()
-        self._prepared_plan: Plan | None = None  # whose shared start the worker has run
+        self._worker = _ReadyWorker(lambda: client)
+        self._fresh_worker = _ReadyWorker(client.spare)  # for the trials that change the shared start
         self._outcomes: dict[object, Outcome] = {}
         self._running: dict[object, threading.Lock] = {}
 
@@ -147,13 +166,13 @@ class Runner:
         return outcome
 
     def _ask(self, trial: TrialRequest) -> Outcome:
-        with self._loading_lock:
-            if not (trial.survey or self._loading):
-                self._loading = self.client.run(TrialRequest(trial.options, self.card, loads=True))
-            if trial.plan and trial.plan is not self._prepared_plan and self._loading and self._loading.fits:
-                self._prepared_plan = trial.plan
-                self._loading = self.client.run(TrialRequest(trial.options, self.card, plan=trial.plan, loads=True))
-        outcome = self._loading if self._loading and not self._loading.fits else self.client.run(trial)
+        card = None if trial.survey else self.card
+        outcome = self._worker.run(trial, card)
+        if outcome.kind == AFRESH:
+            assert trial.plan and trial.plan.script
+            script = dataclasses.replace(trial.plan.script, shares_start=False)
+            trial = dataclasses.replace(trial, plan=dataclasses.replace(trial.plan, script=script))
+            outcome = self._fresh_worker.run(trial, card)
         debug.log.debug(
             "%s on %s: %s in %.2f s %s", trial.options, trial.card, outcome.kind, outcome.seconds, outcome.message
         )

@@ -14,7 +14,7 @@ from oomdoc.jobs.figures import TrialFigures, use_of
 from oomdoc.jobs.job import FixEffect, JobRun, LoadedJob, TrialContext
 from oomdoc.jobs.launching.job_process import JobProcess
 from oomdoc.jobs.shortening.route import Route
-from oomdoc.record.outcome_kinds import ELSEWHERE, FITS, GROWS, INDEX, MEMORY, MODEL, TIMEOUT
+from oomdoc.record.outcome_kinds import AFRESH, ELSEWHERE, FITS, GROWS, INDEX, MEMORY, MODEL, TIMEOUT
 from oomdoc.system import frames
 from oomdoc.system.units import counted, format_bytes
 from oomdoc.trials.caught import CaughtErrors, when_thread_runs_out
@@ -93,6 +93,9 @@ class Trial:
     def hand_over(self, process: JobProcess) -> NoReturn:
         self._leave(Outcome(ELSEWHERE, job_process=process))
 
+    def ask_to_start_afresh(self) -> NoReturn:
+        self._leave(Outcome(AFRESH))
+
     def ask_to_be_watched(self) -> NoReturn:
         self._stop_watching()
         self._leave(Outcome(GROWS))
@@ -150,6 +153,8 @@ class Trial:
             grows=summary.grows,
             scans=summary.scans,
             last_error=summary.last_error,
+            sites=summary.sites,
+            training=summary.training,
             notes=(*summary.notes, *meter.notes()),
         )
         if self._watcher:

@@ -65,6 +65,7 @@ class ForwardSite:
     place: Place
     in_eval_mode: bool
     first_step: int
+    stack: tuple[tuple[int, str, int], ...] = ()  # the origin, file and line of each frame, innermost first
     has_tracked_input: bool = False  # its input requires gradients, if only because another model made it
     seeks_input_gradient: bool = False  # as an attack or a saliency map does
     calls: int = 0

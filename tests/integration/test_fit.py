@@ -1,6 +1,7 @@
 """`fit` on whole scripts, against the same scripts run to their end."""
 
 import json
+import re
 import textwrap
 
 import pytest
@@ -150,10 +151,9 @@ def test_a_product_is_a_constant_that_can_be_set(oomdoc, script):
             optimizer.step()
     """)
     fixes = oomdoc("fit", *CARD, "--no-search", "train.py", record=True).record["fixes"]
-    codes = {each["name"]: each["code"] for each in fixes}
-    batch, steps = (int(line.split("=")[1].split()[0]) for line in codes["gradient_accumulation"].splitlines())
+    (patch,) = [each["patch"] for each in fixes if each["name"] == "gradient_accumulation"]
+    batch, steps = map(int, re.findall(r"^\+\w+ = (\d+)$", patch, re.MULTILINE))
     assert batch < 96 and batch * steps == 96 * 2
-    assert "the script's own names" in codes["mixed_precision"]
 
 
 def test_a_knob_that_does_nothing_is_said_to_and_fixes_are_still_tried(oomdoc, script):
@@ -236,7 +236,7 @@ def test_lightning_is_validated_and_fixed_by_its_own_settings(oomdoc, script):
     assert (coverage["saw_validation"], coverage["epochs"], coverage["total_steps"]) == (True, 2, 2 * 1250)
     assert coverage["reached_end"] and not coverage["unseen"]
     assert coverage["steps"] < 1000  # however fast the machine is: 20,000 allocations are about 850 of these steps
-    assert "accumulate_grad_batches=2  # in Trainer(...)" in record["fixes"][0]["code"] and record["fixes"][0]["fits"]
+    assert "bar=False, accumulate_grad_batches=2).fit(" in record["fixes"][0]["patch"] and record["fixes"][0]["fits"]
 
 
 def test_the_trainer_s_flags_are_the_fix(oomdoc, write):

@@ -1,5 +1,6 @@
 """`fit` turns a setting where it is written. Each ceiling is checked by editing that place and running to the end."""
 
+import re
 import textwrap
 
 import pytest
@@ -78,7 +79,7 @@ def test_the_size_and_the_accumulation_are_set_in_the_config_too(oomdoc, script,
     script("job = json.load(open('job.json'))\ntrain(job['batch_size'], job['side'], parts=job['grad_accum'])")
     record = oomdoc("fit", *CARD, "train.py", record=True).record
     (fix,) = [fix for fix in record["fixes"] if fix["name"] == "gradient_accumulation"]
-    assert fix["code"].splitlines() == ["batch_size=16  # at job.json:2", "grad_accum=4  # at job.json:4"]
+    assert re.findall(r"^\+(\".*)", fix["patch"], re.MULTILINE) == ['"batch_size": 16,', '"grad_accum": 4']
     assert record["workload"]["size_knob"]["line"] == 3
     for values in ((16, 72, 4), (64, record["ceilings"]["size"][0], 1)):
         write("job.json", config.format(*values))
@@ -108,7 +109,9 @@ def test_a_refused_batch_is_shown_and_is_no_limit(oomdoc, script):
     errors = {point["error"] for point in ceilings["tried"] if point["outcome"] == "model"}
     assert errors == {"train.py:17: AssertionError: groups of 6"} and "It refused --bs" in done.stdout
     assert (ceilings["batch_limit"], ceilings["safe_batch"] % 6, first["fits"]) == ("memory", 0, True)
-    assert first["title"] in ("4 micro-batches of 24", "8 micro-batches of 12", "mixed precision")
+    titles = {fix["name"]: fix["title"] for fix in done.record["fixes"]}
+    assert titles["gradient_accumulation"] in ("4 micro-batches of 24", "8 micro-batches of 12")
+    assert titles["smaller_batch"] == f"batch {ceilings['safe_batch']}"
     whole = [oomdoc("run", *CARD, "train.py", "--bs", ceilings["batch"] + more, record=True) for more in (0, 6)]
     assert [done.record["fits"] for done in whole] == [True, False]
 

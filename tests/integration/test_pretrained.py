@@ -77,7 +77,6 @@ def train_plainly(folder, codes, expected):
     os.chdir(folder)
     AutoModelForCausalLM.from_config(AutoConfig.from_pretrained("model")).save_pretrained("model")
     loop = """
-        optimizer = optimizer or torch.optim.AdamW(each for each in model.parameters() if each.requires_grad)
         model.train()
         for _ in range(3):
             ids, labels = torch.randint(1000, (2, 1, 128), device="cuda")
@@ -91,7 +90,9 @@ def train_plainly(folder, codes, expected):
         names = {"torch": torch, "os": os, "optimizer": None}
         if "from_pretrained" not in code:
             names["model"] = AutoModelForCausalLM.from_pretrained("model").cuda()
-        exec(code + textwrap.dedent(loop), names)
+        adam = "optimizer = torch.optim.AdamW(each for each in model.parameters() if each.requires_grad)\n"
+        code = code.replace("import bitsandbytes\n", f"{adam}import bitsandbytes\n")
+        exec(f"{code}\nif not optimizer: {adam}" + textwrap.dedent(loop), names)
         assert torch.cuda.max_memory_allocated() == pytest.approx(expected_bytes, rel=0.02), code
         names.clear()
         gc.collect()
@@ -135,7 +136,7 @@ def test_the_chunked_loss_is_the_models_own(kind):
     usual = loss_and_gradients()
     use_chunked_loss(model)
     torch.testing.assert_close(loss_and_gradients(), usual)
-    assert model(input_ids=ids, labels=labels).logits.shape[1] == 1
+    assert model(input_ids=ids, labels=labels).logits is None
     assert model.eval()(input_ids=ids, labels=labels).logits.shape[1] == 300
 
 

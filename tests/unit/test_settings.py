@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from oomdoc.jobs.settings.in_python import constants_in
 from oomdoc.jobs.settings.in_text import config_entries, shell_entries
-from oomdoc.jobs.settings.overrides import edited, edited_files
+from oomdoc.jobs.settings.overrides import FileChanges, edited
 from oomdoc.jobs.settings.switches import CONFIG, FLAG, Switch
 from oomdoc.system.errors import MeasureError
 from oomdoc.system.files import decode
@@ -110,7 +110,7 @@ def test_an_edit_keeps_the_rest_of_a_file_to_the_byte(tmp_path, encoding):
     text = "batch: {}\r\n# café\r\nwidth: 64"
     path.write_bytes(text.format(64).encode(encoding))
     key, value, spans = next(config_entries(decode(path.read_bytes()), str(path)))
-    assert edited_files({Switch(CONFIG, key, value, spans=spans): 128}) == {
+    assert FileChanges({Switch(CONFIG, key, value, spans=spans): 128}).files() == {
         str(path): text.format(128).encode(encoding)
     }
     assert path.read_bytes() == text.format(64).encode(encoding)

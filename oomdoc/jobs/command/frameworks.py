@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from oomdoc.compat import patches
+from oomdoc.editing.sites import users_stack
 from oomdoc.jobs.command.loaders import Loaders
 from oomdoc.jobs.settings.switches import SETTING, Switch
 from oomdoc.system import frames
@@ -31,7 +32,10 @@ _FRAMEWORKS = (
             "gradient_checkpointing": False,
             "bf16": False,
             "fp16": False,
-            "max_length": None,  # TRL's
+            "max_length": None,  # these two are TRL's
+            "loss_type": None,
+            "eval_accumulation_steps": 0,
+            "fsdp": False,
             "optim": ("adafactor", "sgd", "adamw_8bit", "paged_adamw_8bit"),
         },
         fixed={"auto_find_batch_size": False, "push_to_hub": False},
@@ -39,11 +43,10 @@ _FRAMEWORKS = (
     ),
     Framework(
         patches.LIGHTNING_SETTINGS,
-        {"accumulate_grad_batches": 1, "precision": ("bf16-mixed", "16-mixed")},
+        {"accumulate_grad_batches": 1, "precision": ("bf16-mixed", "16-mixed"), "strategy": ("fsdp",)},
     ),
     Framework(patches.FABRIC_SETTINGS, {"precision": ("bf16-mixed", "16-mixed")}),
-    # Its accumulation does nothing unless the script's loop asks for it.
-    Framework(patches.ACCELERATE_SETTINGS, {"gradient_accumulation_steps": None, "mixed_precision": ("bf16", "fp16")}),
+    Framework(patches.ACCELERATE_SETTINGS, {"gradient_accumulation_steps": 1, "mixed_precision": ("bf16", "fp16")}),
 )
 
 
@@ -71,7 +74,8 @@ def follow_frameworks(overridden: Mapping[Switch, Any], found: list[Switch], loa
 
 
 def _switches(framework: Framework, owner: str, values: Values) -> list[Switch]:
-    place = frames.users_place()
+    places = tuple(filter(None, [frames.users_place()]))
+    site = next(iter(users_stack()), None)
     switches = []
     for name, default in framework.settings.items():
         choices = default if isinstance(default, tuple) else ()
@@ -80,7 +84,5 @@ def _switches(framework: Framework, owner: str, values: Values) -> list[Switch]:
             value = default
         if value is not None or choices:
             shown = value if isinstance(value, int) else str(getattr(value, "value", value))  # of an enum
-            switches.append(
-                Switch(SETTING, name, shown, choices=choices, owner=owner, places=(place,) if place else ())
-            )
+            switches.append(Switch(SETTING, name, shown, places, choices=choices, owner=owner, site=site))
     return switches

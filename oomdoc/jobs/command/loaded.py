@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from oomdoc.jobs.launching.program import MODULE, Program
 from oomdoc.jobs.launching.starter import Starter
 from oomdoc.jobs.model.random_draws import seed_everything
 from oomdoc.jobs.plan import Plan
-from oomdoc.jobs.settings.overrides import arguments_with, command_with, edited, edits_by_file, overridden_in
+from oomdoc.jobs.settings.overrides import FileChanges, arguments_with, changes_in, command_with, overridden_in
 from oomdoc.jobs.settings.reading import FilesRead
 from oomdoc.jobs.tracing import rewriting
 from oomdoc.record.cards import Card
@@ -60,12 +61,13 @@ class LoadedScript:
         """Run the shared start. A later plan may share more than the last did, but never less."""
         if not plan or not plan.script:
             return
-        self._files_read.stop()
         # On a real card any of the start may start the driver, which no later fork could use. Its trials are few.
         if self._engine.is_real:
             return
         self._open()
         shared = plan.script.shared_start
+        if not plan.script.shares_start:
+            shared = dataclasses.replace(shared, statements=0)
         if not self._shared_count:
             seed_everything()
         run_statements(self._statements[self._shared_count : shared.statements], self._namespace)
@@ -78,17 +80,22 @@ class LoadedScript:
         self._is_open = False
 
     def start(self, context: TrialContext) -> JobRun:
-        overridden = overridden_in(context.options, context.plan.script if context.plan else None)
+        script_plan = context.plan.script if context.plan else None
+        if script_plan:
+            self._files_read.stop()
+        overridden = overridden_in(context.options, script_plan)
         with self._starter.as_typed():
             command = command_with(context.options, overridden)
         restarts = any(switch.restarts_command and value != switch.value for switch, value in overridden.items())
+        changes = changes_in(context.options, script_plan)
+        if self._shared_count and (restarts or self._is_in_shared_start(changes)):
+            context.trial.ask_to_start_afresh()
         if not self._is_open or restarts:
             self._load(self._starter.enter(command))
         else:
             self._program = self._starter.reenter(command)
-        edits = edits_by_file(overridden)
-        if self._program and edits.keys() & self._sources.keys():
-            self._statements = statements_in(self._edited_sources(edits))
+        if self._program and any(map(changes.touches, self._sources)):
+            self._statements = statements_in(self._changed_sources(changes))
         if not self._shared_count:
             seed_everything()
         self._engine.insert(context.card)
@@ -124,9 +131,24 @@ class LoadedScript:
             self._statements = statements_in(self._sources)
             self._namespace = become_main(program)
 
-    def _edited_sources(self, edits: dict[str, Any]) -> dict[str, str]:
-        """The program's code for this trial. The guard shows a file edited, but not a notebook's cells."""
+    def _changed_sources(self, changes: FileChanges) -> dict[str, str]:
+        """The program's code for this trial. The guard shows a file changed, but not a notebook's cells."""
         return {
-            name: read_source(Path(name)) if os.path.isfile(name) else edited(source, edits.get(name, {}))
+            name: read_source(Path(name)) if os.path.isfile(name) else changes.applied(name, source.encode()).decode()
             for name, source in self._sources.items()
         }
+
+    def _is_in_shared_start(self, changes: FileChanges) -> bool:
+        """Whether a file that has been read here is changed, or the program before the end of its shared statements."""
+        if not changes.names:
+            return False
+        own_files = set(map(os.path.abspath, self._sources))
+        if any(map(changes.touches, self._files_read.first_statements.keys() - own_files)):
+            return True
+        last = self._statements[self._shared_count - 1]
+
+        def shared_lines(sources: Mapping[str, str]) -> list[str]:
+            earlier = list(sources.values())[: list(sources).index(last.filename)]
+            return [*earlier, *sources[last.filename].split("\n")[: last.node.end_lineno]]
+
+        return shared_lines(self._changed_sources(changes)) != shared_lines(self._sources)

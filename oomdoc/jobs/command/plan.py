@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from oomdoc.editing.rewrites import Rewrite
+from oomdoc.editing.sites import Stack
 from oomdoc.jobs.settings.switches import Switch
 from oomdoc.record.options import Options
 from oomdoc.system.frames import Place
@@ -17,9 +19,9 @@ class ScriptOptions(Options):
     """The options of one trial of a script. `batch` and `size` are set through the plan's knobs."""
 
     overridden: tuple[tuple[Switch, Any], ...] = ()  # further switches, with their values
-    no_grad_at: tuple[Place, ...] = ()
+    rewrites: tuple[Rewrite, ...] = ()  # of the user's Python
     has_adapters: bool = False  # the script adds its own, as --lora would
-    effective_batch: int | None = None  # that the script's own accumulation has to keep
+    notes_training: bool = False  # the outcome is to say how the job trains, which slows the trial
 
 
 ScanKey = tuple[str, int, int]  # a data set's class, its length, and how many such came before it
@@ -82,10 +84,49 @@ class Readings:
     passes_arguments: bool = True  # what is typed after the command reaches the job
 
 
+# Among a model's `abilities`:
+PRETRAINED = "pretrained"  # it is one of transformers', and came from `from_pretrained`
+REPLICATED = "replicated"  # by DataParallel, whose copies share all that is set on a module
+
+
+class Made(NamedTuple):
+    """An object that a fix may want to change, and the user's calls that made it."""
+
+    kind: str  # its class
+    stack: Stack
+    abilities: frozenset[str] = frozenset()  # those of its methods and keywords that a fix could use
+
+
+@dataclass(frozen=True)
+class Sites:
+    """Where the user's code did the things that a fix may rewrite, as the first trials saw them."""
+
+    model: Made | None = None  # the main one
+    optimizers: tuple[Made, ...] = ()
+    trainers: tuple[Made, ...] = ()  # of transformers and TRL
+    pipelines: tuple[Made, ...] = ()  # of diffusers
+    autoencoders: tuple[Made, ...] = ()  # of diffusers
+    forwards: tuple[Stack, ...] = ()  # calls of models, without those of a training job's validation
+    backwards: tuple[Stack, ...] = ()
+    steps: tuple[Stack, ...] = ()  # of optimizers
+    pipeline_moves: tuple[Stack, ...] = ()  # calls of a pipeline's `to`
+
+    def with_later(self, later: "Sites") -> "Sites":
+        """Add what a trial that went further saw. It may not have seen the shared start, and so have no stack."""
+        merged: dict[str, Any] = {"model": self.model}
+        for name in vars(self).keys() - merged.keys():
+            known = (one for one in getattr(later, name) if getattr(one, "stack", one))
+            merged[name] = tuple(dict.fromkeys([*getattr(self, name), *known]))
+        return Sites(**merged)
+
+
 @dataclass(frozen=True)
 class ScriptPlan:
     readings: Readings = Readings()
     switches: tuple[Switch, ...] = ()  # those that would overrule the others come first
+    program_name: str = ""
+    sites: Sites = Sites()
+    allocator_settings: str = ""  # that its process finds in the environment
     batch_knob: Switch | None = None
     turns_batch: bool = True  # false where --vary has put another setting in the batch's place
     size_knob: Switch | None = None
@@ -93,20 +134,17 @@ class ScriptPlan:
     shared_start: SharedStart = SharedStart()
     input_shapes: tuple[tuple[int, ...], ...] = ()  # of the tensors in the trained model's largest call
     input_bytes: int = 0
-    samples_per_step: int = 0
     loader_batch: int | None = None  # of the training loader
     largest_batch: int | None = None  # that the data can fill
-    model_place: Place | None = None  # where the trained model is called
-    optimizer_place: Place | None = None
-    loading_place: Place | None = None  # of its `from_pretrained`
     has_adapters: bool = False
     has_later_steps: bool = False  # the command goes on to other work that could use the GPU
     trains: bool = True
     validates: bool = False
-    # Where the job raised an excused error when it was followed. Empty if it raised none, and None until then.
-    last_error: Place | None = None
+    # The excused error that the job raised when it was followed. Empty if it raised none, and None until then.
+    last_error: str | None = None
     limits: Mapping[str, int] | None = None  # a baseline's: see `Patience`
     ranks: int = 1  # that the trial stood for
+    shares_start: bool = True  # false for the worker of those trials that change it
 
     @property
     def input_shape(self) -> tuple[int, ...]:

@@ -1,7 +1,6 @@
-"""One trial of a script: with its settings overridden, its fixes applied and its loops shortened."""
+"""One trial of a script: with its settings overridden and its loops shortened."""
 
 import dataclasses
-import json
 import os
 import random
 import sys
@@ -19,16 +18,17 @@ from oomdoc.engines.virtual import ranks
 from oomdoc.jobs.command import saving
 from oomdoc.jobs.command.coverage import coverage_of
 from oomdoc.jobs.command.execution import run_module, run_statements
-from oomdoc.jobs.command.fix_points import FixPoints
 from oomdoc.jobs.command.frameworks import follow_frameworks
 from oomdoc.jobs.command.loaders import Loaders
 from oomdoc.jobs.command.magics import left_out_notes
 from oomdoc.jobs.command.main_model import MainModel
 from oomdoc.jobs.command.micro_batches import TrainersMicroBatches
-from oomdoc.jobs.command.plan import Readings, ScriptOptions, ScriptPlan
+from oomdoc.jobs.command.plan import Readings, ScriptOptions, ScriptPlan, Sites
 from oomdoc.jobs.command.route_end import RouteEnd
 from oomdoc.jobs.command.shared_start import StartFinder
+from oomdoc.jobs.command.site_finder import SiteFinder
 from oomdoc.jobs.command.statements import Statement
+from oomdoc.jobs.command.training_notes import TrainingNotes
 from oomdoc.jobs.job import RunSummary, TrialContext
 from oomdoc.jobs.launching import forks
 from oomdoc.jobs.launching.program import MODULE, Program
@@ -40,7 +40,7 @@ from oomdoc.jobs.settings.reading import FilesRead, follow_parsers, keep_parsers
 from oomdoc.jobs.settings.switches import Switch, number_in
 from oomdoc.jobs.shortening.effort import Effort
 from oomdoc.jobs.shortening.plain_numbers import accept_traced_numbers
-from oomdoc.jobs.shortening.route import Patience
+from oomdoc.jobs.shortening.route import Patience, Route
 from oomdoc.jobs.shortening.shortener import Shortener
 from oomdoc.jobs.tracing import hooks
 from oomdoc.jobs.tracing.branches import Branches
@@ -48,10 +48,7 @@ from oomdoc.jobs.tracing.rest import rest_of_job
 from oomdoc.record.outcome_kinds import MODEL
 from oomdoc.record.schema import Moment, Unseen
 from oomdoc.system import frames
-from oomdoc.system.frames import Place
 from oomdoc.watcher import failures
-
-_KEPT_BATCH_SHARE = 0.7  # accumulation that does nothing leaves half the effective batch at most
 
 
 @dataclass(frozen=True)
@@ -83,15 +80,21 @@ class ScriptRun:
         self._variables = dict(os.environ)  # before the script sets any
         self._switches: list[Switch] = []  # those found so far
         self._start_finder: StartFinder | None = None
-        self._points = FixPoints(tracker, plan.model if plan else "")
-        self._main_model = MainModel(tracker, self._points, is_planning=not plan)
+        self._allocator_settings = cuda.allocator_settings()
+        was_followed = bool(self._script_plan and self._script_plan.last_error is not None)
+        finds_sites = not plan or (context.route is Route.WHOLE and not was_followed)
+        self._site_finder = SiteFinder(tracker) if finds_sites else None
+        self._main_model = MainModel(tracker, None if plan else self._site_finder)
         patience = Patience(self._script_plan.limits if self._script_plan else None)
         effort = Effort(context.route, patience, context.options.timeout_seconds)
         self._shortener = Shortener(tracker, effort, give_up=context.trial.stop)
         self._loaders = Loaders(self._shortener, self._script_plan.scans if self._script_plan else {})
         self._branches = Branches(self._shortener.live_rounds)
         self._route_end = RouteEnd(context, self._shortener)
-        tracker.listeners += [self._points, self._main_model, self._shortener.progress, self._shortener, self._loaders]
+        notes_training = isinstance(context.options, ScriptOptions) and context.options.notes_training
+        self._training = TrainingNotes(self._shortener.progress, self._main_model) if notes_training else None
+        tracker.listeners += [self._main_model, *filter(None, [self._site_finder, self._training])]
+        tracker.listeners += [self._shortener.progress, self._shortener, self._loaders]
         tracker.listeners.append(self._route_end)  # last, since it may end the trial
 
     @property
@@ -106,20 +109,14 @@ class ScriptRun:
 
     def run(self) -> None:
         context, program = self._context, self._script.program
-        options, plan = context.options, context.plan
         if not program:
             context.trial.hand_over(self._starter.find_job(self._script.command))
         random.seed(0)  # which a fork has just seeded by chance
         sys.argv[:] = program.argv
-        if not plan:
+        if not context.plan:
             self._starter.search_children(program, context.trial.hand_over, self._has_called_model)
         follow_frameworks(self._overridden, self._switches, self._loaders)
         TrainersMicroBatches(self._shortener.progress)
-        if plan:
-            for fix in self._context.fixes:
-                assert isinstance(options, ScriptOptions)
-                self._points.on_optimizer.append(fix.on_optimizer)
-                fix.on_script(self._points, options, plan)
         keep_parsers_messages()
         forks.fork_until_cuda_starts()
         cuda.when_started(self._on_cuda)
@@ -149,7 +146,7 @@ class ScriptRun:
         if not is_late or not has_answer or failures.kind_of(error) != MODEL:
             return False
         expected = self._script_plan.last_error if self._script_plan else None
-        return expected is None or expected == _place_of(error)
+        return expected is None or expected == _identity_of(error)
 
     def summary(self, has_finished: bool, error: BaseException | None) -> RunSummary:
         context, loader = self._context, self._loaders.main_loader()
@@ -162,7 +159,9 @@ class ScriptRun:
             plan=None if context.plan else self._new_plan(),
             coverage=coverage_of(self._shortener, self._loaders, context.route, has_finished, unreached, failed_at),
             scans={key: scan for key, scan in self._loaders.scans.items() if key not in known_scans},
-            last_error=_place_of(excused) if excused else None,
+            last_error=_identity_of(excused) if excused else "",
+            sites=self._site_finder.result(None) if self._site_finder else Sites(),
+            training=self._training.result() if self._training else None,
             input_bytes=self._main_model.input_bytes,
             input_shapes=self._main_model.input_shapes,
             loader_batch=loader.batch if loader else None,
@@ -215,7 +214,7 @@ class ScriptRun:
         self._start_finder = StartFinder(self._script.statements, self._script.files_read)
 
         def is_untouched() -> bool:
-            has_made_any = self._loaders.made or self._points.optimizer_places or self._points.has_built
+            has_made_any = self._loaders.made or self._context.tracker.optimizers
             return not (self._context.tracker.is_started or has_made_any or self._switches)
 
         return self._start_finder.each_statement(is_untouched)
@@ -225,39 +224,32 @@ class ScriptRun:
         script = self._script_plan
         if script and script.trains and not self._shortener.progress.steps_run:
             return "The script took no training step."
-        effective_batch = getattr(self._context.options, "effective_batch", None)
-        if script and script.batch_knob and effective_batch:
-            wanted_samples = script.samples_per_step * effective_batch / script.batch_knob.value
-            if self._main_model.samples_per_step < _KEPT_BATCH_SHARE * wanted_samples:
-                return "The script's own accumulation does not keep the effective batch."
         return None
 
     def _new_plan(self) -> Plan:
-        assert self._start_finder
+        assert self._start_finder and self._site_finder
         model, tracker = self._main_model, self._context.tracker
         loader = self._loaders.main_loader()
-        load = self._points.loads.get(model.traits.model)
+        readings = self._readings()
         script = ScriptPlan(
-            readings=self._readings(),
+            readings=readings,
             switches=tuple(dict.fromkeys(self._switches)),
             scans=self._loaders.scans,
             shared_start=self._start_finder.result(),
             input_shapes=model.input_shapes,
             input_bytes=model.input_bytes,
-            samples_per_step=model.samples_per_step,
             loader_batch=loader.batch if loader else None,
             largest_batch=loader.samples if loader and loader.scan else None,
-            model_place=model.place,
-            loading_place=load.place if load else None,
+            program_name=readings.program_name,
+            sites=self._site_finder.result(model.made),
+            allocator_settings=self._allocator_settings,
             has_adapters=model.has_adapters,
-            optimizer_place=model.optimizer_place,
             has_later_steps=self._starter.has_later_steps(self._script.command),
             trains=self._shortener.progress.steps_run > 0,
             ranks=ranks.simulated_ranks(),
         )
         return dataclasses.replace(
             model.traits,
-            pretrained=("transformers", json.dumps(load.source, ensure_ascii=False)) if load else None,
             uses_autocast=tracker.uses_autocast,
             uses_checkpointing=tracker.uses_checkpointing,
             script=script,
@@ -284,5 +276,7 @@ class ScriptRun:
         )
 
 
-def _place_of(error: BaseException) -> Place:
-    return frames.location(frames.telling_frame(frames.stack_of(error)))
+def _identity_of(error: BaseException) -> str:
+    """What tells an error from others, without the line's number, which a patch may move."""
+    frame = frames.telling_frame(frames.stack_of(error)) or {}
+    return f"{type(error).__name__} in {frame.get('name')} of {frame.get('filename')}"

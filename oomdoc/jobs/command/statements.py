@@ -18,6 +18,7 @@ from oomdoc.system.sources import read_source
 from oomdoc.system.units import GIB, format_bytes
 
 MAX_NOTEBOOK_BYTES = GIB  # its outputs may hold pictures
+CELL_MARK = ":cell "  # in the name of a cell, between its notebook's path and its number
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def notebook_cells(path: Path) -> dict[str, str]:
         raise UsageError(f"{path} is not a Jupyter notebook of format 4. Open it and save it again.") from None
     sources = {}
     for number, text in code.items():
-        name = f"{path}:cell {number}"
+        name = f"{path}{CELL_MARK}{number}"
         text = as_python(text.replace("\r\n", "\n"))
         linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
         sources[name] = text

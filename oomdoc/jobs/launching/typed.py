@@ -48,7 +48,7 @@ def read_command(words: Sequence[str], is_module: bool = False) -> Command:
     """Take a command apart. Raises `UsageError` if it names nothing that can be run."""
     if is_module:
         return _in_own_python(Program(MODULE, words[0], tuple(words[1:])), {})
-    variables, (first, *arguments) = _split_variables(words)
+    variables, (first, *arguments) = split_variables(words)
     if _PYTHON.fullmatch(os.path.basename(first)):
         return _python_command(first, arguments, variables)
     if first in SLURM_COMMANDS:  # which have stand-ins, and so need not be installed
@@ -68,6 +68,24 @@ def read_command(words: Sequence[str], is_module: bool = False) -> Command:
     return Command((*interpreter, path, *arguments), variables)
 
 
+def with_program(words: Sequence[str], is_module: bool = False) -> list[str]:
+    """A command as a shell takes it. oomdoc also takes one that is only a script, a notebook or a module."""
+    if is_module:
+        return ["python", "-m", *words]
+    first = words[0]
+    if not os.path.isfile(first) or (os.path.dirname(first) and os.access(first, os.X_OK) and _has_interpreter(first)):
+        return list(words)
+    if first.lower().endswith(".ipynb"):
+        return ["ipython", *words]
+    started = read_command(words).words
+    return ["python", *words] if started[0] == sys.executable else list(started)
+
+
+def _has_interpreter(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(_HEAD_BYTES).startswith((b"#!", *EXECUTABLE_MARKS))
+
+
 def check_command(command: Command) -> None:
     """Refuse a script that cannot be read, before any process starts."""
     if command.program and command.program.kind == SCRIPT:
@@ -83,7 +101,7 @@ def find_program(name: str) -> str | None:
     return shutil.which(name, path=search_path())
 
 
-def _split_variables(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+def split_variables(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     """Split off the `NAME=value` in front of a command, with or without `env`."""
     rest = list(words)
     if rest[0] == "env" and len(rest) > 1 and not rest[1].startswith("-"):

@@ -42,21 +42,29 @@ def _repeated_blocks(model: nn.Module) -> tuple[str, ...]:
 
 
 def _stretches_of_sequential(model: nn.Module) -> tuple[str, ...]:
-    """The longest Sequential's name and the index at which each stretch starts, as in `features@0,5,10`."""
+    """The longest Sequential's name and a count of stretches for `checkpoint_sequential`, as in `features/4`."""
     sequences = [(name, module) for name, module in model.named_modules() if _is_plain_sequence(module)]
     name, layers = max(sequences, key=lambda item: len(item[1]), default=("", []))  # type: ignore[arg-type]
-    # A stretch starts at a layer with weights, so never at an in-place activation.
-    with_weights = [index for index, layer in enumerate(layers) if _weights(layer)]
-    if len(with_weights) < _LEAST_LAYERS:
+    with_weights = sum(1 for layer in layers if _weights(layer))
+    if with_weights < _LEAST_LAYERS:
         return ()
-    stride = max(1, round(len(with_weights) ** 0.5) - 1)
-    starts = sorted({0, *with_weights[::stride]})
-    return (f"{name}@{','.join(map(str, starts))}",)
+
+    def can_cut(count: int) -> bool:
+        """Whether no stretch starts by changing its input, which the checkpoint has to keep."""
+        length = len(layers) // count
+        starts = (list(layers)[index * length] for index in range(1, count - 1))
+        firsts = (next(part for part in start.modules() if not any(part.children())) for start in starts)
+        # The last stretch takes all that is left over, and is not checkpointed.
+        is_even = len(layers) - (count - 1) * length <= max(2 * length, len(layers) / 3)
+        return is_even and not any(getattr(first, "inplace", False) for first in firsts)
+
+    best = with_weights / max(1, round(with_weights**0.5) - 1)  # memory is least near the square root
+    return (f"{name}/{min(filter(can_cut, range(2, len(layers) + 1)), key=lambda count: abs(count - best))}",)
 
 
 def pick_shards(model: nn.Module, blocks: tuple[str, ...]) -> tuple[str, ...]:
     """The class of the repeated blocks or, failing those, the classes of the layers that are stacked."""
-    if blocks and "@" not in blocks[0]:
+    if blocks and "/" not in blocks[0]:
         return blocks
     stacks = [module for module in model.modules() if isinstance(module, nn.Sequential | nn.ModuleList)]
     layers = [layer for stack in stacks for layer in stack if not isinstance(layer, nn.ModuleList | nn.ModuleDict)]
@@ -65,7 +73,9 @@ def pick_shards(model: nn.Module, blocks: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _is_plain_sequence(module: nn.Module) -> bool:
-    return isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward
+    """`checkpoint_sequential` would run a layer only once, however often it stands in the sequence."""
+    is_plain = isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward
+    return is_plain and len(list(module.children())) == len(module)  # type: ignore[arg-type]
 
 
 def _weights(module: nn.Module) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from oomdoc.jobs.settings.switches import Span, number_in
+from oomdoc.jobs.settings.switches import WORDS, Span, number_in
 
 _OPERATORS = {ast.Mult: operator.mul, ast.Add: operator.add, ast.Pow: operator.pow, ast.LShift: operator.lshift}
 _LARGEST_EXPONENT = 30  # so that reading `9**9**9` takes no time
@@ -18,7 +18,7 @@ _NAME = re.compile(r"-{0,2}[A-Za-z_][\w.-]*")
 @dataclass(frozen=True)
 class Constant:
     name: str  # for a bare argument, what it is passed to, as in `DataLoader(_, 1)`
-    value: int | float | bool
+    value: int | float | bool | str
     spans: tuple[Span, ...]
     statement: int  # the index of the top-level statement that holds it
     is_in_function: bool = False
@@ -115,10 +115,10 @@ def _equal_parts(expression: ast.expr | None) -> list[ast.expr]:
 
 
 def _value_of(expression: ast.expr) -> Any:
-    """The value of a number, a boolean, a number in quotes, or arithmetic such as `5 * 8`. Otherwise None."""
+    """The value of a number, a boolean, a number or known word in quotes, or arithmetic such as `5 * 8`."""
     match expression:
         case ast.Constant(value=str(text)):
-            return number_in(text)
+            return text if text in WORDS else number_in(text)
         case ast.Constant(value=int(value) | float(value)):
             return value if abs(value) < 2**_LARGEST_EXPONENT else None
         case ast.BinOp(left=left, op=symbol, right=right) if type(symbol) in _OPERATORS:

@@ -6,11 +6,11 @@ The parsers of these formats give values and no places. Reading loosely is enoug
 import re
 from collections.abc import Iterator
 
-from oomdoc.jobs.settings.switches import Span, number_in
+from oomdoc.jobs.settings.switches import WORDS, Span, number_in
 
 _KEY = r"[A-Za-z_][\w.-]*"
 _BEFORE_VALUE = r"""(?:&\w+\s+|!!\w+\s+|["']?\$\{[\w.:]+(?::?[-=]|,\s*))?["']?"""  # an anchor, a tag or a default
-_VALUE = r"""(?P<value>[0-9.]+|true|false|True|False)(?=["']?(?:$|[\s,;)}\]]))"""
+_VALUE = rf"""(?P<value>[0-9.]+|true|false|True|False|{"|".join(WORDS)})(?=["']?(?:$|[\s,;)}}\]]))"""
 _SQUARE = r"[\[(]\s*(?P<sides>(?P<side>[0-9]+)(?:\s*,\s*(?P=side))*)\s*[\])]"  # such as [224, 224]
 _PAIR = re.compile(rf"""(?<![\w${{.-])(?P<key>-{{0,2}}{_KEY})["']?\s*[:=]\s*(?:{_SQUARE}|{_BEFORE_VALUE}{_VALUE})""")
 _SHELL_WORD = re.compile(rf"""(?:(?<!\S)(?P<key>--?{_KEY}))?\s+["']?{_VALUE}""")
@@ -19,7 +19,7 @@ _SECTION = re.compile(rf"\s*\[+({_KEY})\]+\s*")
 _COMMENT = re.compile(r"(^|\s)#.*")
 _LONGEST_LINE = 20_000  # characters. A longer line is data
 
-Entry = tuple[str, int | float | bool, tuple[Span, ...]]  # a key, its value, and where that is written
+Entry = tuple[str, int | float | bool | str, tuple[Span, ...]]  # a key, its value, and where that is written
 
 
 def config_entries(text: str, file: str) -> Iterator[Entry]:
@@ -60,6 +60,6 @@ def _entries(pattern: re.Pattern[str], line: str, file: str, number: int) -> Ite
             sides = re.finditer("[0-9]+", match["sides"])
             spans = [Span(file, number, match.start("sides") + side.start(), side[0]) for side in sides]
         text = spans[0].text
-        value = text.lower() == "true" if text.isalpha() else number_in(text)
+        value = text if text in WORDS else {"true": True, "false": False}.get(text.lower(), number_in(text))
         if value is not None:
             yield match["key"] or "", value, tuple(spans)

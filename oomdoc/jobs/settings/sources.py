@@ -50,7 +50,7 @@ class Sources:
         self._flags = [switch for switch in seen if switch.kind == FLAG]
         self.settings = [switch for switch in seen if switch.kind == SETTING]
         latest_first = [path for path in reversed(list(readings.files)) if _is_readable(path)]
-        self._own_files = [path for path in latest_first if _is_users(path) and path not in readings.script]
+        self._own_files = [path for path in latest_first if is_users(path) and path not in readings.script]
         self.imported_files = [path for path in self._own_files if path in readings.imported]
         self._libraries_files = [path for path in latest_first if frames.origin_of(path) == frames.LIBRARY]
 
@@ -133,7 +133,7 @@ class Sources:
                 beside = os.path.join(os.path.dirname(script), word.lstrip("/"))  # as after "$(dirname $0)"
                 paths += filter(_is_readable, map(os.path.abspath, (word, beside)))
         usable = (path for path in paths if _is_shell_script(path) or path.endswith(CONFIG_SUFFIXES))
-        return list(dict.fromkeys(path for path in usable if _is_users(path) and path not in readings.files))
+        return list(dict.fromkeys(path for path in usable if is_users(path) and path not in readings.files))
 
     def _variables(self) -> Iterator[Switch]:
         """The numbers in the environment whose names stand in the job's own files."""
@@ -205,7 +205,8 @@ def _is_readable(path: str) -> bool:
     return os.path.isfile(path) and os.access(path, os.R_OK) and os.path.getsize(path) <= _MAX_FILE_BYTES
 
 
-def _is_users(path: str) -> bool:
+def is_users(path: str) -> bool:
+    """Whether the file is the user's to edit: no installed package's, and no download in a cache."""
     is_in_project = Path(path).is_relative_to(Path.cwd())
     return frames.origin_of(path) == frames.USER and (is_in_project or not _IN_A_CACHE.search(path))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from oomdoc.editing.sites import Site
 from oomdoc.system.frames import Place
 
 PLACEHOLDER = "placeholder"  # {batch} or {size} in the typed command
@@ -24,6 +25,9 @@ VALIDATION_BATCH_NAMES = rf"(per_(device|gpu)_)?{_VALIDATION}_?{_BATCH}(_per_gpu
 IMAGE_SIDE_NAMES = r"(train_)?((im|img|image|crop|input|load|gt)_?(size|sz|side|res)|resolution)"
 LENGTH_NAMES = r"(max_)?(seq|sequence|context|ctx|source)_?len(gth)?|max_len(gth)?|block_size|bptt"
 SIZE_NAMES = f"{IMAGE_SIDE_NAMES}|{LENGTH_NAMES}"
+
+# The only words that are read as values in a file: those that a fix knows how to replace.
+WORDS = ("no", "fp32", "float32", "32-true", "ddp", "NO_SHARD", "SHARD_GRAD_OP")
 
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
 _LEAST_DECIMALS = 2  # to which a fraction is searched
@@ -58,7 +62,9 @@ class Switch:
     goes_first: bool = False  # it must come before a subcommand
     is_typed: bool = True  # it can be added to the end of the typed command
     word_index: int = 0  # of an argument, in the typed command
-    owner: str = ""  # the class whose setting it is
+    # Of a framework's setting:
+    owner: str = ""  # its class
+    site: Site | None = None  # the user's call that led to making that
 
     @property
     def name(self) -> str:
@@ -96,6 +102,8 @@ class Switch:
     def takes(self, value: Any) -> bool:
         if self.choices:
             return value in self.choices
+        if self.value is None:  # which leaves it open whether the switch takes a number
+            return self.takes_value and type(value) is int
         return type(value) is type(self.value) and not isinstance(value, str)
 
 

@@ -119,7 +119,7 @@ class Progress(StepListener):
         return Moment(self.epochs, self.steps, self.tracker.seen.is_validating, file, line)
 
     def on_call(self, call: ModelCall) -> None:
-        self._call_stack = call.stack  # type: ignore[assignment]
+        self._call_stack = call.stack
         self.input_elements.append(sum(tensor.numel() for tensor in tensors_in([*call.args, *call.kwargs.values()])))
 
     def on_step(self, loop: Loop) -> None:

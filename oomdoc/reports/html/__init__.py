@@ -9,7 +9,7 @@ from importlib import resources
 import jinja2
 
 from oomdoc.record.schema import Record
-from oomdoc.reports import cards, evidence, frontier, left_out, stages, wording
+from oomdoc.reports import cards, evidence, fixes_wording, frontier, left_out, stages, wording
 from oomdoc.reports.html import bars, curve, icicle, palette, summary, timeline
 from oomdoc.reports.paths import with_short_paths
 from oomdoc.system.units import format_bytes, format_shape
@@ -51,6 +51,7 @@ def _templates() -> jinja2.Environment:
     environment.globals.update(
         wording=wording,
         evidence=evidence,
+        fixes_wording=fixes_wording,
         cards=cards,
         frontier=frontier,
         curve=curve,

@@ -27,7 +27,7 @@ class ModelCall:
     kwargs: dict[str, Any]
     wants_gradients: bool
     place: Place  # the line that makes the call
-    stack: object  # a key for the whole way to that line
+    stack: tuple[tuple[int, str, int], ...]  # the origin, file and line of each frame, innermost first
 
 
 class StepListener:

@@ -65,7 +65,7 @@ class ForwardPasses:
     def _site_for(self, call: ModelCall) -> ForwardSite | None:
         if self.is_new(call):
             model = call.model
-            site = ForwardSite(call.place, in_eval_mode=not model.training, first_step=self._seen.training_steps)
+            site = ForwardSite(call.place, not model.training, self._seen.training_steps, call.stack)
             # A hook may hand any inner result to the loss, which cannot be followed from here.
             site.used_by_backward = model.training and any(map(has_forward_hooks, model.modules()))
             self._seen.forward_sites[_key_of(call)] = site

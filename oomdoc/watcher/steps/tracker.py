@@ -33,7 +33,6 @@ from oomdoc.watcher.steps.passes import ForwardPasses
 from oomdoc.watcher.steps.train_or_eval import TrainOrEval
 
 Invoke = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]  # runs a module on its arguments
-CallWrapper = Callable[[nn.Module, Callable[[], Any]], Any]  # takes a model, and a function that calls it
 
 STEPS_TO_SETTLE = 12  # for a full card's cache, and for a GAN whose generator steps once in five
 # A job may have an optimizer that it never steps. Few accumulate gradients for longer than this.
@@ -57,7 +56,6 @@ class StepTracker:
         self.is_started = False
         self.seen = Observations()
         self.listeners: list[StepListener] = []
-        self.call_wrappers: list[CallWrapper] = []  # a fix's, so listeners see the call as the fix has changed it
         self.invoker_for: Callable[[nn.Module], Invoke] = lambda _: call_directly
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.stepped_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -187,12 +185,9 @@ class StepTracker:
         if not self._is_followed(module, args):
             return invoke(module, args, kwargs)
         self.uses_autocast = self.uses_autocast or torch.is_autocast_enabled()
-        run: Callable[[], Any] = functools.partial(self._follow_call, module, invoke, args, kwargs)
-        for wrapper in self.call_wrappers:
-            run = functools.partial(wrapper, module, run)
         self._is_in_call = True
         try:
-            return run()
+            return self._follow_call(module, invoke, args, kwargs)
         except Exception as error:
             self._report_error(error)
             raise
@@ -385,7 +380,7 @@ class StepTracker:
             listener.on_error(error)
 
 
-def _caller() -> tuple[Place, object]:
+def _caller() -> tuple[Place, tuple[tuple[int, str, int], ...]]:
     """The innermost line of the user's (or else a library's) code, and a key for the whole way there."""
     frame: Any = sys._getframe(1)
     lines: list[tuple[int, str, int]] = []

@@ -51,6 +51,7 @@ def with_traits(plan: Plan, target: Target, model: Any, options: Options) -> Pla
     return dataclasses.replace(
         plan,
         pretrained=(library, source),
+        new_heads=new_heads_of(model),
         predicts_next_token=has_labels and predicts_next_token(model),
         guesses=guesses,
     )
@@ -60,3 +61,13 @@ def predicts_next_token(model: Any) -> bool:
     # Ask the class, since a wrapper may hand on its model's attributes and yet have a `config` of its own.
     is_causal = hasattr(type(model), "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
     return is_causal and model.get_output_embeddings() is not None
+
+
+def new_heads_of(model: Any) -> tuple[str, ...]:
+    """The parts of a transformers model beside its pretrained body, such as a classifier. Predicting tokens is none."""
+    if not hasattr(type(model), "base_model_prefix") or model.base_model is model or model.can_generate():
+        return ()
+    if model.get_output_embeddings() is not None:
+        return ()
+    parts = ((name, part) for name, part in model.named_children() if part is not model.base_model)
+    return tuple(name for name, part in parts if next(part.parameters(), None) is not None)

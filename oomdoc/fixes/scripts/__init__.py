@@ -1,0 +1,1 @@
+"""What the fixes share to change a script: its code, its switches, its training step, and the evidence on results."""
