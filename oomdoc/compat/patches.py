@@ -136,6 +136,7 @@ LIGHTNING_SETTINGS = (
 )
 FABRIC_SETTINGS = (Point("lightning.fabric.fabric:Fabric", "__init__"),)
 MODULE_INIT = Point("torch.nn:Module", "__init__")
+ATTENTION_CALL = Point("torch.nn:MultiheadAttention", "_call_impl")  # TorchScript compiles `forward`, and not this
 TRAINER_INIT = Point("transformers.trainer:Trainer", "__init__")
 PIPELINE_PARTS = Point("diffusers.pipelines.pipeline_utils:DiffusionPipeline", "register_modules")
 PIPELINE_MOVE = Point("diffusers.pipelines.pipeline_utils:DiffusionPipeline", "to")

@@ -29,7 +29,10 @@ def rewritten(source: bytes, rewrites: Sequence[Rewrite]) -> bytes:
     """Raises `NoSafeRewrite` unless every rewrite finds its code, and they leave room for each other."""
     module, positions = _parsed(source)
     rewriter = _Rewriter(positions, rewrites)
-    result = module.visit(rewriter)
+    try:
+        result = module.visit(rewriter)
+    except (cst.ParserSyntaxError, cst.CSTValidationError):  # as where the user's own code in a template has comments
+        raise NoSafeRewrite("the new code would be no valid Python") from None
     if rewriter.waiting:
         raise NoSafeRewrite(f"line {rewriter.waiting[0].at.line} is written in a way that oomdoc cannot change")
     return result.bytes
@@ -158,6 +161,10 @@ def _surrounded(parts: list[_Part], first: float, last: float, template: str) ->
         raise NoSafeRewrite(_CLASH)
     bare = [statements[0].with_changes(leading_lines=()), *statements[1:]]
     filled = cst.parse_module(template).visit(_Filler(cst.FlattenSentinel(bare))).body
+    if not filled and after and after[0].statements:  # the comments above a removed statement stay
+        head, *rest = after[0].statements
+        head = head.with_changes(leading_lines=[*statements[0].leading_lines, *head.leading_lines])
+        after[0] = after[0]._replace(statements=[head, *rest])
     return [*before, _Part(first, last, _under_comments_of(statements[0], filled)), *after]
 
 

@@ -8,7 +8,7 @@ from oomdoc.editing.rewrites import NoSafeRewrite
 from oomdoc.fixes.code import Code
 from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves, ScriptContext
 from oomdoc.fixes.scripts import results
-from oomdoc.fixes.scripts.accumulating import accumulating
+from oomdoc.fixes.scripts.accumulating import accumulating, effects_of_each_batch
 from oomdoc.fixes.scripts.training_step import names_that_space_steps
 from oomdoc.jobs.plan import micro_batch_of
 from oomdoc.jobs.settings.switches import Switch, named
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _INTRUSIVENESS_WITHOUT_BATCH_NORM = 25  # it then learns the same, so it ranks before mixed precision
 _INTRUSIVENESS_WHERE_LEARNING_CHANGES = 65  # after a plain smaller batch
 _MOST_SWITCHES_TRIED = 3  # a judgement: each costs a trial
-_FOLLOWING_SHARE = 0.9  # of what a count should have become. Padding moves a step's count of values a little
+_FOLLOWING_SHARE = 0.9  # of the backwards that a step should have. A judgement: an epoch may cut one short
 
 
 class Accumulation(Fix):
@@ -80,17 +80,16 @@ class Accumulation(Fix):
             wanted = _parts(edits[0]) * before.backwards_per_step
             if not after or after.backwards_per_step < _FOLLOWING_SHARE * wanted:
                 continue
-            if after.elements_per_step > before.elements_per_step / _parts(edits[0]) / _FOLLOWING_SHARE**2:
+            if results.shrinking(before, after) < _parts(edits[0]) ** 1.5:  # nearer to that than to its square
                 return edits
             return [_by_switch(variant, switch, script, lowers_batch=False) for variant in variants]  # the job divides
         if before and before.backwards_per_step > len(script.sites.backwards):
             raise NoSafeRewrite("it accumulates already, and no setting for that was found")
-        return [
-            variant.by_settings((knob, _micro_batch(variant, script))).by_rewrites(
-                accumulating(script, _parts(variant))
-            )
-            for variant in variants
-        ]
+        divided = [_by_rewriting(variant, script, divides_loss=True) for variant in variants]
+        if results.OTHER_SCALE not in _of_learning(divided[0], script):
+            return divided
+        whole = [_by_rewriting(variant, script, divides_loss=False) for variant in variants]
+        return divided if results.OTHER_SCALE in _of_learning(whole[0], script) else whole
 
     def _candidates(self, script: ScriptContext) -> list[Switch]:
         switches, words = script.facts.switches, names_that_space_steps(script.sites, script.code)
@@ -105,7 +104,7 @@ class Accumulation(Fix):
         if differences := [*results.of_learning(before, after), *results.of_length(*runs)]:
             return dataclasses.replace(variant, price="; ".join(differences))
         batch, samples = script.options.batch or 1, script.facts.largest_batch
-        details = list(results.of_details(before, after))
+        details = [*results.of_details(before, after), *effects_of_each_batch(script, bool(variant.rewrites))]
         if batch % _parts(variant):
             return dataclasses.replace(variant, price="; ".join(["a slightly larger effective batch", *details]))
         step_samples = (script.facts.loader_batch or 0) * before.backwards_per_step
@@ -116,7 +115,7 @@ class Accumulation(Fix):
             details = details or ["an epoch's last step may differ"]
         if details:
             return dataclasses.replace(variant, price="; ".join(["the same effective batch", *details]))
-        return dataclasses.replace(variant, price="a little slower", same_results=True)
+        return dataclasses.replace(variant, price="each logged loss is a micro-batch's", same_results=True)
 
 
 def _parts(variant: Edit) -> int:
@@ -137,11 +136,22 @@ def _by_switch(variant: Edit, switch: Switch, script: ScriptContext, lowers_batc
     return variant.by_settings((knob, _micro_batch(variant, script)), more, *totals)
 
 
+def _by_rewriting(variant: Edit, script: ScriptContext, divides_loss: bool) -> Edit:
+    assert script.facts.batch_knob
+    smaller = variant.by_settings((script.facts.batch_knob, _micro_batch(variant, script)))
+    return smaller.by_rewrites(accumulating(script, _parts(variant), divides_loss))
+
+
+def _of_learning(variant: Edit, script: ScriptContext) -> list[str]:
+    before, after = script.training(), script.training(variant)
+    return list(results.of_learning(before, after)) if before and after else []
+
+
 def _changes_learning(variant: Edit, script: ScriptContext) -> bool:
     """A rewritten loop is also run to its end, since the script may count its batches as steps."""
-    before, after = script.training(), script.training(variant)
-    if not (before and after):
-        return False
-    if any(results.of_learning(before, after)):
+    if _of_learning(variant, script):
         return True
-    return bool(variant.rewrites) and any(results.of_length(script.whole_run(), script.whole_run(variant)))
+    if not variant.rewrites:
+        return False
+    has_effects = any(effects_of_each_batch(script, is_rewritten=True))
+    return has_effects or any(results.of_length(script.whole_run(), script.whole_run(variant)))

@@ -71,11 +71,12 @@ class Checkpointing(Fix):
 
     def rewrites(self, variant: Edit, script: ScriptContext) -> Iterator[Rewrite]:
         """After the line that makes the model: its library's own method, or else the code that `probe` prints."""
-        file, statement, name, _ = script.code.naming(script.sites.model)
+        naming = script.code.naming(script.sites.model)
+        file, statement, name, *_ = naming
         assert script.sites.model
         abilities = script.sites.model.abilities
         if method := next((method for method in _OWN_METHODS if method in abilities), None):
-            yield file.after(statement, f"{name}.{method}({_OWN_METHODS[method]})")
+            yield from naming.then(f"{name}.{method}({_OWN_METHODS[method]})")
             return
         if REPLICATED in abilities:
             raise NoSafeRewrite("DataParallel's copies would all run the first card's blocks")
@@ -83,8 +84,8 @@ class Checkpointing(Fix):
         partial, imports = file.importing("functools", "partial", statement)
         checkpoint, more_imports = file.importing("torch.utils.checkpoint", _function_for(choice), statement)
         yield from (*imports, *more_imports)
-        yield file.after(
-            statement, _code(choice, name, block=file.free_name("block"), partial=partial, checkpoint=checkpoint)
+        yield from naming.then(
+            _code(choice, name, block=file.free_name("block"), partial=partial, checkpoint=checkpoint)
         )
 
     def judged(self, variant: Edit, script: ScriptContext) -> Edit:

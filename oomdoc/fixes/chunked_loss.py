@@ -40,13 +40,14 @@ class ChunkedLoss(Fix):
         return {self.switch_names: [Swap("nll", "chunked_nll")]}
 
     def rewrites(self, variant: Edit, script: ScriptContext) -> Iterator[Rewrite]:
-        file, statement, name, _ = script.code.naming(script.sites.model)
+        naming = script.code.naming(script.sites.model)
+        file, statement, name, *_ = naming
         assert script.sites.model
         is_taken = any(file.free_name(one.__name__) != one.__name__ for one in (chunk_loss, chunked_forward))
         if is_taken or REPLICATED in script.sites.model.abilities:
             raise NoSafeRewrite("the script has a function of that name, or uses DataParallel")
         yield file.at_top(f"\n\n{_functions()}", statement)
-        yield file.after(statement, f"chunk_loss({name})")
+        yield from naming.then(f"chunk_loss({name})")
 
     def before_placing(self, setup: "PlacedModel") -> None:
         if not setup.plan.predicts_next_token:

@@ -10,6 +10,7 @@ from oomdoc.record.options import Options
 from oomdoc.trials.outcome import Outcome
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_FIRST_WITH_BF16 = 80  # the compute capability of Ampere cards
 _LARGE_SHARE = 0.2  # of the card. A judgement: shrinking a smaller state gains too little to install a library for
 
 
@@ -29,6 +30,11 @@ class FixContext:
     @property
     def is_pretrained(self) -> bool:
         return bool(self.plan.pretrained)
+
+    @property
+    def half_precision(self) -> str:
+        """The 16-bit type that the card computes in."""
+        return "bf16" if self.card.compute_capability >= _FIRST_WITH_BF16 else "fp16"
 
     @property
     def has_large_state(self) -> bool:

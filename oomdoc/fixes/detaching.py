@@ -1,21 +1,28 @@
 """Cure a leak at the line that stores: keep the tensor without its graph, as a number, or on the host."""
 
 import ast
+import os
 import re
 from collections.abc import Sequence
 
 from oomdoc.editing.python_file import PythonFile, last_name
 from oomdoc.editing.rewrites import HERE, NoSafeRewrite, Rewrite
+from oomdoc.findings.gradients import unused_passes
 from oomdoc.findings.leaks import is_small_views, leaking_holdings
 from oomdoc.fixes.edit import FREE
 from oomdoc.fixes.fix import Edit, Fix, Saves, ScriptContext
 from oomdoc.fixes.scripts import results
+from oomdoc.fixes.scripts.loop_effects import variables_set_by
 from oomdoc.fixes.scripts.training_step import backward_at
+from oomdoc.record.schema import LineUse
+from oomdoc.system.files import relative_path
+from oomdoc.watcher.holders.source import storing_line
 from oomdoc.watcher.observations import Holding
 
+_MOST_PARTS = 3  # that are tried alone. A judgement: each costs a trial
 _SCALAR_BYTES = 8  # at most, of a tensor with one element
 _TAKES_ITEM = ("append", "appendleft", "add", "insert", "put", "push", "add_", "extend", "update")
-_NO_TENSORS = r"(?i)[ijkn]|(.*_)?(epoch|step|idx|index|name|path|id)s?"  # what is stored beside a tensor
+_NO_TENSORS = r"(?i)[ijkn]|(.*_)?(epoch|fold|step|idx|index|name|path|id)s?"  # what is stored beside a tensor
 
 
 class Detaching(Fix):
@@ -25,20 +32,35 @@ class Detaching(Fix):
 
     def script_variants(self, script: ScriptContext) -> Sequence[Edit]:
         found = next(filter(None, map(leaking_holdings, script.cases)), [])
+        found = found or _kept_models(script)
         holdings = [holding for holding in found if holding.holder and not holding.in_library]
-        if not holdings:
+        if holdings[:1] != found[:1] or not holdings:
             return ()
         stored = [holding for holding in holdings if holding.stored_by]
-        variants = [_storing(method, stored, script) for method in _methods_for(stored[0])] if stored else []
-        variants = [variant for variant in variants if variant.rewrites]
+        methods = _methods_for(stored[0]) if stored else []
+        variants = [variant for method in methods for variant in _storing(method, stored, script)]
         if holdings[0].through_graph and not variants:
             variants = _cutting_state(holdings[0], script)
-        if not variants:
+        if not variants and not unused_passes(script.cases[0]):  # which no_grad cures
             raise NoSafeRewrite(f"no line was found that stores a tensor in `{holdings[0].holder}`")
         return variants
 
     def judged(self, variant: Edit, script: ScriptContext) -> Edit:
         return variant.differing(*results.of_graph(script.training(), script.training(variant)))
+
+
+def _kept_models(script: ScriptContext) -> list[Holding]:
+    """An earlier model that lies in a list or a dictionary, as if it were a tensor that leaks."""
+    for spare in script.cases[-1].seen.spare_models:
+        path, line = spare.place
+        if spare.holder and "[" in spare.holder and not spare.original and path and line:
+            files = {site.file for stack in script.sites.forwards for site in stack}
+            if storing := storing_line(spare.holder, (os.path.realpath(path), line), sorted(files)):
+                stored_by = LineUse(relative_path(storing[0], os.curdir), storing[1], spare.bytes)
+                return [
+                    Holding(spare.holder, spare.bytes, 1, spare.place, visible_bytes=spare.bytes, stored_by=stored_by)
+                ]
+    return []
 
 
 def _methods_for(holding: Holding) -> list[str]:
@@ -50,7 +72,8 @@ def _methods_for(holding: Holding) -> list[str]:
     return [*filter(None, [detach]), *([".item()"] if is_scalars else []), f"{detach}.cpu()"]
 
 
-def _storing(method: str, holdings: list[Holding], script: ScriptContext) -> Edit:
+def _storing(method: str, holdings: list[Holding], script: ScriptContext) -> list[Edit]:
+    """The method on all that is stored and then, since not all of it may be tensors, on each part alone."""
     rewrites: list[Rewrite] = []
     for holding in holdings:
         assert holding.stored_by and holding.holder
@@ -64,7 +87,9 @@ def _storing(method: str, holdings: list[Holding], script: ScriptContext) -> Edi
     assert line
     name = re.findall(r"\w+", method)[-1]
     price = "they gather in RAM instead" if name == "cpu" else FREE
-    return Edit(name, f"{method} at {line.file}:{line.line}", price, same_results=True).by_rewrites(rewrites)
+    edit = Edit(name, f"{method} at {line.file}:{line.line}", price, same_results=True)
+    choices = [rewrites, *([[rewrite] for rewrite in rewrites[:_MOST_PARTS]] if len(rewrites) > 1 else [])]
+    return [edit.by_rewrites(choice) for choice in choices if choice]
 
 
 def _variable_of(holder: str) -> str:
@@ -113,6 +138,8 @@ def _cutting_state(holding: Holding, script: ScriptContext) -> list[Edit]:
     if len(script.sites.backwards) != 1:
         return []
     file, statement, _ = backward_at(script.sites.backwards[0], script.code)
+    if name not in variables_set_by(file.block_of(statement)):
+        return []
     forms = (f"{name}.detach()", f"tuple(part.detach() for part in {name})")
     code = f"{name} = {forms['[' in holding.holder]}"
     edit = Edit("detach", f"`{name}` detached after each step", FREE, same_results=True)

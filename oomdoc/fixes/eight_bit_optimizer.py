@@ -60,5 +60,5 @@ class EightBitOptimizer(Fix):
 
     def judged(self, variant: Edit, script: ScriptContext) -> Edit:
         training = script.training() if script.outcome.optimizer == "Adam" else None
-        has_decay = training and any(training.settings[1::2])  # bitsandbytes keeps it out of the gradient
+        has_decay = training and any(training.decays)  # bitsandbytes keeps it out of the gradient
         return variant.differing(*(["weight decay works as in AdamW"] if has_decay else []), NEW_STATE)

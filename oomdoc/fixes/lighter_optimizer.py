@@ -30,7 +30,10 @@ class LighterOptimizer(Fix):
         return (options.optimizer or "").lower() in ("adafactor", "sgd")
 
     def variants(self, context: FixContext) -> Sequence[Edit]:
-        if context.outcome.optimizer in (None, "SGD", "Adafactor"):
+        in_use = context.outcome.optimizer or "SGD"
+        if in_use in ("SGD", "Adafactor") or (
+            context.plan.script and in_use.startswith("SGD")
+        ):  # whose rate is its own
             return ()
         version = tuple(int(part) for part in context.outcome.torch_version.split(".")[:2])
         name, settings = ("Adafactor", f", eps={_EPSILONS}") if version >= (2, 5) else ("SGD", "")

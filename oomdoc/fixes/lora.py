@@ -54,13 +54,14 @@ class Lora(Fix):
             config, imports = file.importing("peft", "LoraConfig", call)
             yield from (*imports, file.set_keyword(call, "peft_config", f"{config}({_arguments(script.plan)})"))
             return
-        file, statement, name, call = script.code.naming(script.sites.model)
+        naming = script.code.naming(script.sites.model)
+        file, _, name, call, _ = naming
         if last_name(call) != "from_pretrained":
             raise NoSafeRewrite("the script does not call from_pretrained() itself")
         peft, imports = file.importing("peft", None, call)
         yield from imports
         config = f"{peft}.LoraConfig({_arguments(script.plan)})"
-        yield file.after(statement, f"{name} = {peft}.get_peft_model({name}, {config})")
+        yield from naming.then(f"{name} = {peft}.get_peft_model({name}, {config})")
 
     def before_placing(self, setup: "PlacedModel") -> None:
         if setup.options.fsdp:  # which shards the model as it places it, and wants one dtype

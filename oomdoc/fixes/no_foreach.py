@@ -30,8 +30,8 @@ class NoForeach(Fix):
             try:
                 file, call = script.code.call_of(optimizer.stack, optimizer.kind)
             except NoSafeRewrite:  # a function of a library's makes it
-                file, statement, name, _ = script.code.naming(optimizer)
-                yield file.after(statement, _in_each_group(name, file.free_name("group")))
+                naming = script.code.naming(optimizer, "optimizer")
+                yield from naming.then(_in_each_group(naming.name, naming.file.free_name("group")))
             else:
                 yield file.set_keyword(call, "foreach", "False")
 

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 # The names of scripts' switches: those that take a boolean, and those that take the name of a precision.
 _ON_OR_OFF = "(use_|enable_)?(amp|autocast|mixed_precision)"
 _BY_NAME = "(mixed_)?precision|amp_dtype"
-_FIRST_WITH_BF16 = 80  # the compute capability of Ampere cards
 _INTRUSIVENESS_OF_NEW_STEP = 42  # after checkpointing, whose patch is shorter and keeps the results
 _MOST_CALLS = 4  # lines of a script that call a model. A judgement: with more, it calls its layers one by one
 
@@ -41,7 +40,7 @@ class Precision(Fix):
 
     def variants(self, context: FixContext) -> Sequence[Edit]:
         options, plan = context.options, context.plan
-        half = "bf16" if context.card.compute_capability >= _FIRST_WITH_BF16 else "fp16"
+        half = context.half_precision
         in_use = options.precision or plan.precision
         lacks_kernels = (in_use, half) == ("bf16", "fp16") and context.is_inference
         if (in_use != "fp32" and not lacks_kernels) or plan.uses_autocast:
@@ -101,7 +100,7 @@ class Precision(Fix):
 def _half_weights(script: ScriptContext, dtype: str) -> Iterator[Rewrite]:
     """Load a pipeline or a pretrained model in 16 bits. Cast any other, and let autocast cast its inputs."""
     for made in script.sites.pipelines or (script.sites.model,):
-        file, _, _, call = script.code.naming(made)
+        file, _, _, call, _ = script.code.naming(made)
         if last_name(call) in ("from_pretrained", "from_single_file", "pipeline"):
             yield from with_dtype(file, call, dtype, is_diffusers=bool(script.sites.pipelines))
             continue

@@ -60,6 +60,7 @@ class Quantizing(Fix):
         trainers = (one.kind for one in script.sites.trainers if "quantization_config" in one.abilities)
         file, call = script.code.call_of(script.sites.model.stack, "from_pretrained", *trainers)
         config, imports = file.importing("transformers", "BitsAndBytesConfig", call)
-        dtype = DTYPES[script.plan.precision]
-        settings = BITS_SETTINGS[variant.changes[self.option]].replace("=dtype", f'="{dtype}"')
+        is_mixed = script.plan.uses_autocast and script.plan.precision == "fp32"
+        dtype = DTYPES[script.half_precision if is_mixed else script.plan.precision]
+        settings = BITS_SETTINGS[variant.changes[self.option]].replace("=dtype", f'="{dtype}"').replace("\n", "\n    ")
         yield from (*imports, file.set_keyword(call, "quantization_config", f"{config}({settings})"))

@@ -32,6 +32,7 @@ def _calling(script: ScriptContext, *methods: str) -> Iterator[Rewrite]:
     in_pipelines = {pipeline.stack for pipeline in script.sites.pipelines}
     for autoencoder in script.sites.autoencoders:
         with contextlib.suppress(NoSafeRewrite):
-            file, statement, name, _ = script.code.naming(autoencoder)
-            name += ".vae" if autoencoder.stack in in_pipelines else ""
-            yield file.after(statement, "\n".join(f"{name}.{method}()" for method in methods))
+            is_part = autoencoder.stack in in_pipelines
+            naming = script.code.naming(autoencoder, "pipeline" if is_part else "vae")
+            name = f"{naming.name}.vae" if is_part else naming.name
+            yield from naming.then("\n".join(f"{name}.{method}()" for method in methods))

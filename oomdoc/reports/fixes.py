@@ -28,7 +28,7 @@ def section(record: Record, count: int, verbose: bool, patch_lines: int = 0) -> 
     last_resort = fixes_wording.no_fix(record)
     if last_resort:
         yield text(last_resort, "bold")
-    if verbose or last_resort or (first and count > 2):
+    if verbose or last_resort or (first and count > 1):
         yield from (text(sentence, "dim") for sentence in fixes_wording.skipped(record, verbose))
 
 

@@ -52,13 +52,16 @@ class FixTrials:
 
     def on_card(self, combination: Combination) -> Outcome:
         """A patch that cannot be written counts as one that the job refuses."""
-        edit = combined(combination)
+        why = self._why_unwritable(combination)
+        return Outcome(MODEL, why) if why else self._runner.run(self._context.options_with(combined(combination)))
+
+    def _why_unwritable(self, combination: Combination) -> str:
         try:
             if self._script:
-                self._script.printed(edit)
+                self._script.printed(combined(combination))
         except NoSafeRewrite as reason:
-            return Outcome(MODEL, str(reason))
-        return self._runner.run(self._context.options_with(edit))
+            return str(reason)
+        return ""
 
     def can_run(self, combination: Combination) -> bool:
         return self._runner.on_card_and_whole(self._context.options_with(combined(combination)))[1].fits
@@ -80,7 +83,8 @@ class FixTrials:
             on_card, outcome = followed if is_followed else (on_card, outcome)
         if script and outcome.kind == MODEL and len(combination) == 1:
             ((fix, edit),) = combination.items()
-            self.skipped[fix] = SkippedFix(edit.title, "the patched job failed: " + outcome.message.partition("\n")[0])
+            why = self._why_unwritable(combination) or "the patched job failed: " + outcome.message.partition("\n")[0]
+            self.skipped[fix] = SkippedFix(fix.title or edit.title, why)
         if not outcome.fits:  # the job cannot take it, or a real card cannot tell what it needs
             return None
         if self._saving(combination, outcome) < _WORTHWHILE_SAVING and (self._fits or not on_card.fits):
@@ -94,7 +98,7 @@ class FixTrials:
             allocated_bytes=outcome.allocated_bytes,
             fits=on_card.fits,
             price=edit.price,
-            code=str(edit.code),
+            code="" if script else str(edit.code),
             recommended=recommended,
             close_call=is_narrow(runner, options, on_card),
             engine=runner.engine.name,

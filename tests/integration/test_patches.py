@@ -30,6 +30,7 @@ TRAINS = """
     optimizer = torch.optim.SGD(net.parameters(), 0.5)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
     loader = DataLoader(torch.randn(288, 1, side, side), batch_size=96)
+    seen = []
     for images in loader:
         images = images.to(device)
         with torch.no_grad(): target = teacher(images)
@@ -37,7 +38,10 @@ TRAINS = """
         loss = (net(images) - target - images).square().mean()  # which a live teacher would change
         loss.backward(); nn.utils.clip_grad_norm_(net.parameters(), 0.1)
         optimizer.step()
+        seen.append(loss.item())
         schedule.step()
+        for old, new in zip(teacher.parameters(), net.parameters()):
+            old.lerp_(new.detach(), 0.1)
 """
 
 
@@ -136,6 +140,8 @@ def test_another_optimizer_keeps_the_groups_and_the_size_of_the_step(script, fix
 
 OWN_SETTING = """
     batch, every = 96, 1
+    standard = lambda values: (values - values.mean()) / values.std()
+    last = torch.zeros(8, device=device)
     net = nn.Sequential(nn.Conv2d(1, 256, 1), {norm}nn.ReLU(), nn.Conv2d(256, 8, 1)).to(device)
     optimizer = torch.optim.SGD(net.parameters(), {rate})
     for index, images in enumerate(DataLoader(torch.randn(384, 1, side, side), batch), 1):
@@ -150,15 +156,17 @@ OWN_SETTING = """
 @pytest.mark.parametrize(
     ("change", "price"),
     [
-        ({}, "a little slower"),
-        ({"loss": "out.square().sum() / 96"}, "a little slower"),
-        ({"loss": "out.square().mean()"}, "scale changes"),
+        ({}, "logged loss"),
+        ({"loss": "out.square().sum() / 96"}, "logged loss"),
+        ({"loss": "out.square().mean() / every + net[0].weight.square().sum()"}, "scale changes"),
         ({"loss": "(out @ out.T).logsumexp(1).mean() / every"}, "samples interact"),
         ({"loss": "(out - out.mean(0)).square().mean() / every"}, "samples interact"),
+        ({"loss": "(out.mean(1) * standard(images.mean((1, 2, 3))).to(device)).mean() / every"}, "samples interact"),
+        ({"loss": "(last := out + last.detach()).square().mean() / every"}, "`last` is carried"),
         ({"rate": "batch / 960"}, "learning rate"),
         ({"norm": "nn.BatchNorm2d(256), "}, "BatchNorm"),
     ],
-    ids=["mean", "sum", "undivided", "pairs", "centred", "scaled rate", "BatchNorm"],
+    ids=["mean", "sum", "undivided penalty", "pairs", "centred", "advantages", "carried", "scaled rate", "BatchNorm"],
 )
 def test_a_job_s_own_accumulation_keeps_the_results_only_where_it_is_said_to(script, fixes_of, patched, change, price):
     path = script(OWN_SETTING.format(**{"norm": "", "rate": "0.1", "loss": "out.square().mean() / every", **change}))
@@ -307,3 +315,25 @@ def test_lora_trains_and_saves_a_new_head(script, fixes_of, patched, tmp_path, m
 
     assert any("classifier" in name and weight.grad is not None for name, weight in net.named_parameters())
     assert any(name.endswith("classifier.weight") for name in get_peft_model_state_dict(net))
+
+
+def test_a_trainer_s_logits_are_cut_down_to_what_its_metrics_use(script, fixes_of):
+    pytest.importorskip("accelerate")
+    script("""
+        from transformers import Trainer, TrainingArguments
+        class Wide(nn.Linear):
+            def forward(self, x, labels):
+                logits = super().forward(x)
+                return {"loss": logits.mean(), "logits": logits}
+        def metrics(result):
+            logits, labels = result
+            return {"right": (logits.argmax(-1) == labels).mean()}
+        rows = [{"x": torch.ones(1), "labels": 0}] * 40
+        settings = TrainingArguments("out", max_steps=2, eval_strategy="steps", eval_steps=2, save_strategy="no")
+        Trainer(Wide(1, 2**19), settings, train_dataset=rows, eval_dataset=rows, compute_metrics=metrics).train()
+    """)
+    fixes = fixes_of("--gpu", "T4", "--memory", "256MiB", "train.py", libraries=LIBRARIES)
+    first = next(iter(fixes.values()))
+    assert '+    return {"right": (logits == labels).mean()}' in first["patch"]
+    assert "preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1)" in first["patch"]
+    assert fixes["eval_accumulation"]["fits"]

@@ -4,6 +4,7 @@ import ast
 import io
 import json
 import subprocess
+import sys
 import tempfile
 import tokenize
 from pathlib import Path
@@ -17,11 +18,13 @@ from oomdoc.editing.applying import rewritten
 from oomdoc.editing.notebooks import with_cell
 from oomdoc.editing.python_file import PythonFile, last_name
 from oomdoc.editing.rewrites import HERE, NoSafeRewrite
+from oomdoc.editing.sites import Site, users_stack
 from oomdoc.fixes.scripts.switching import written_out
 from oomdoc.fixes.scripts.users_code import UsersCode
 from oomdoc.jobs.command.magics import as_python
-from oomdoc.jobs.settings.overrides import FileChanges
-from oomdoc.jobs.settings.switches import FLAG, LITERAL, Span, Switch
+from oomdoc.jobs.command.plan import Made, ScriptPlan
+from oomdoc.jobs.settings.overrides import FileChanges, arguments_with
+from oomdoc.jobs.settings.switches import FLAG, LITERAL, SETTING, Span, Switch
 from oomdoc.system.frames import Place
 
 STATEMENTS = (
@@ -155,5 +158,55 @@ def test_a_flag_joins_the_line_of_a_shell_script(tmp_path, line, expected):
     script = tmp_path / "run.sh"
     script.write_bytes(b"set -e\n" + line.encode())
     flag = Switch(FLAG, "--amp", False, (Place(str(script), 2),), takes_value=False, is_typed=False)
-    settings, _ = written_out({flag: True}, UsersCode(), "t.py")
+    settings, _ = written_out({flag: True}, UsersCode(), ScriptPlan(program_name="t.py"))
     assert FileChanges(settings).files()[str(script)].decode() == f"set -e\n{expected}"
+
+
+def stack_of_making(path, source):
+    """Run a script, and return the stack at which it calls `Net`."""
+    path.write_text(source)
+    stacks = []
+
+    class Net:
+        def __init__(self, *_, **__):
+            stacks.append(tuple(site for site in users_stack() if site.file == str(path.resolve())))
+
+        def cuda(self):
+            return self
+
+    exec(compile(source, str(path), "exec"), {"Net": Net, "instantiate": Net, "f": lambda *_: None})
+    return stacks[0]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs the columns of a call")
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("a, b = 1, Net().cuda()\n", "a, b = 1, Net().cuda()\nb.change()\n"),
+        ("def g(): return Net()\nnet = g(); f(net)\n", "def g(): return Net()\nnet = g()\nnet.change()\nf(net)\n"),
+        ("f(Net(), f())\n", "model = Net()\nmodel.change()\nf(model, f())\n"),
+        ("f(f(), Net())\n", None),  # the first may draw random numbers
+        ("nets = [Net() for _ in 'ab']\n", None),
+    ],
+)
+def test_a_model_is_changed_as_soon_as_it_has_a_name(tmp_path, source, expected):
+    made = Made("Net", stack_of_making(tmp_path / "a.py", source))
+    if not expected:
+        pytest.raises(NoSafeRewrite, UsersCode().naming, made)
+        return
+    naming = UsersCode().naming(made)
+    assert rewritten(source.encode(), naming.then(f"{naming.name}.change()")).decode() == expected
+
+
+def test_an_installed_package_is_never_rewritten(tmp_path):
+    path = tmp_path / "site-packages/library/a.py"
+    path.parent.mkdir(parents=True)
+    path.write_text("net = Net()\n")
+    pytest.raises(NoSafeRewrite, UsersCode().naming, Made("Net", (Site(str(path), 1),)))
+
+
+def test_a_setting_of_what_hydra_makes_becomes_an_override(tmp_path):
+    source = "class cfg: trainer = 1\nif 0: hydra.main\ninstantiate(cfg.trainer)\n"
+    setting = Switch(SETTING, "precision", 32, owner="Trainer", site=stack_of_making(tmp_path / "a.py", source)[0])
+    settings, rewrites = written_out({setting: "16-mixed"}, UsersCode(), ScriptPlan())
+    assert (arguments_with([], settings), rewrites) == (["++trainer.precision=16-mixed"], [])

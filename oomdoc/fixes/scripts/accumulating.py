@@ -3,88 +3,157 @@
 import ast
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from oomdoc.editing.python_file import PythonFile, keyword_of, last_name, mentions, names_in
 from oomdoc.editing.rewrites import HERE, NoSafeRewrite, Rewrite
 from oomdoc.fixes.scripts.context import ScriptContext
-from oomdoc.fixes.scripts.training_step import backward_at, innermost, is_in, only_step
+from oomdoc.fixes.scripts.loop_effects import carried_state, other_effects, variables_read_by, variables_set_by
+from oomdoc.fixes.scripts.training_step import READS_GRADIENTS, backward_at, innermost, is_in, only_step
 
-# What belongs to an optimizer's step when it follows one: a schedule's step, a scaler's or an average's update.
-_GOES_WITH_STEP = r"step|step_update|update|update_parameters|(.*_)?ema(_.*)?|zero_grad"
 _WRAPS_LOADER = ("enumerate", "tqdm", "track", "iter")
+_COUNTERS = ("range", "trange", "count")
 
 
-def accumulating(script: ScriptContext, parts: int) -> Iterator[Rewrite]:
-    """For a loop whose own body has one backward, and then one step."""
-    file, step, _, _ = only_step(script.sites, script.code)
-    backwards = [backward_at(stack, script.code) for stack in innermost(script.sites.backwards)]
-    loop, body = file.parent_of(step), file.block_of(step)
-    if len(backwards) != 1 or backwards[0].statement not in body[: body.index(step)]:
-        raise NoSafeRewrite("its loop has not just one backward before the step")
-    if not isinstance(loop, ast.For | ast.While):
-        raise NoSafeRewrite("its step is not in the loop's own body")
-    zeroings: list[ast.stmt] = [
-        statement for statement in body if isinstance(statement, ast.Expr) and mentions(statement, "zero_grad")
-    ]
-    if not zeroings:
-        raise NoSafeRewrite("its loop does not call zero_grad() itself")
-    is_argument = isinstance(file.parent_of(backwards[0].loss), ast.Call)
-    yield file.substitute(backwards[0].loss, f"{HERE} / {parts}" if is_argument else f"({HERE} / {parts})")
-    after_backward = body.index(backwards[0].statement) + 1
-    if isinstance(loop, ast.For) and last_name(loop.iter) not in ("range", "trange", "count"):
-        yield from _every_few_batches(file, loop, body[after_backward:], step, zeroings, parts)
+class _Loop(NamedTuple):
+    """A loop whose own body has one backward, and then one step."""
+
+    file: PythonFile
+    node: ast.For | ast.While
+    loss: ast.expr
+    forward: list[ast.stmt]  # up to the backward, and with it
+    rest: list[ast.stmt]
+    step: ast.stmt
+    zeroings: list[ast.stmt]
+
+    @property
+    def takes_batches(self) -> bool:
+        """Whether it goes through a loader. Otherwise it counts steps, and its body gets a batch for each."""
+        return isinstance(self.node, ast.For) and last_name(self.node.iter) not in _COUNTERS
+
+
+def accumulating(script: ScriptContext, parts: int, divides_loss: bool) -> Iterator[Rewrite]:
+    """A loss that is a mean has to be divided, and one that is a sum must not be."""
+    loop = _loop_of(script)
+    file = loop.file
+    if divides_loss:
+        is_argument = isinstance(file.parent_of(loop.loss), ast.Call)
+        yield file.substitute(loop.loss, f"{HERE} / {parts}" if is_argument else f"({HERE} / {parts})")
+    if loop.takes_batches:
+        yield from _every_few_batches(loop, parts)
         return
-    forward = body[:after_backward]
-    counters = names_in(loop.target if isinstance(loop, ast.For) else loop.test)
-    if any(counters & names_in(statement) for statement in forward) or any(map(_leaves_loop, forward)):
+    counters = names_in(loop.node.target if isinstance(loop.node, ast.For) else loop.node.test)
+    if any(counters & names_in(statement) or _leaves_loop(statement) for statement in loop.forward):
         raise NoSafeRewrite("its batches depend on the loop's counter")
-    if not any(is_in(file, statement, script.sites.forwards) for statement in forward):
+    if not any(is_in(file, statement, script.sites.forwards) for statement in loop.forward):
         raise NoSafeRewrite("its forward pass is outside the loop")
-    early = [statement for statement in zeroings if statement in forward]
+    early = [statement for statement in loop.zeroings if statement in loop.forward]
     yield from map(file.remove, early)
     lines = [*map(file.code_of, early), f"for {file.free_name('micro_batch')} in range({parts}):", f"    {HERE}"]
-    yield file.surround(forward[0], forward[-1], "\n".join(lines))
+    yield file.surround(loop.forward[0], loop.forward[-1], "\n".join(lines))
 
 
-def _every_few_batches(
-    file: PythonFile, loop: ast.For, rest: list[ast.stmt], step: ast.stmt, zeroings: list[ast.stmt], parts: int
-) -> Iterator[Rewrite]:
-    """Put the step under a test of the count of batches. `rest` is what follows the backward."""
-    later = rest[rest.index(step) + 1 :]
-    with_step = list(itertools.takewhile(_goes_with_step, later))
-    if any(map(_goes_with_step, later[len(with_step) :])):
-        with_step = later[: max(index for index, one in enumerate(later) if _goes_with_step(one)) + 1]
-    enclosed = [*rest[: rest.index(step) + 1], *with_step]
-    while not _may_need_gradients(enclosed[0]) and enclosed[0] is not step:
-        del enclosed[0]
-    if any(isinstance(statement, ast.AugAssign) or mentions(statement, "append") for statement in enclosed):
-        raise NoSafeRewrite("it counts batches in the midst of its step")
-    count, rewrites = _count_of_batches(file, loop)
+def effects_of_each_batch(script: ScriptContext, is_rewritten: bool) -> Iterator[str]:
+    """What else the script's own loop does for each micro-batch, in words. A framework's loop has nothing."""
+    if is_rewritten:
+        loop = _loop_of(script)
+        with_step = [statement for run in _runs_of_step(loop) for statement in run]
+        rest = [statement for statement in loop.rest if statement not in with_step and loop.takes_batches]
+        yield from _effects(loop.file, loop.node, loop.forward, rest)
+        return
+    for stack in innermost(script.sites.backwards):
+        try:
+            file, statement, _ = backward_at(stack, script.code)
+        except NoSafeRewrite:
+            continue
+        *inside, around = _up_to_loop(file, statement)
+        block = file.block_of(inside[-1])  # type: ignore[arg-type]
+        end = block.index(inside[-1]) + 1  # type: ignore[arg-type]
+        rest = [one for one in block[end:] if not is_in(file, one, script.sites.steps)]
+        yield from _effects(file, around, block[:end], rest)
+
+
+def _effects(file: PythonFile, loop: ast.AST, forward: list[ast.stmt], rest: list[ast.stmt]) -> Iterator[str]:
+    if carried := carried_state(forward, rest, getattr(loop, "target", None)):
+        yield f"`{carried[0]}` is carried from one micro-batch to the next"
+    elif lines := other_effects(file, [*forward, *rest]):
+        yield f"line {lines[0]} runs for each micro-batch"
+
+
+def _up_to_loop(file: PythonFile, statement: ast.stmt) -> Iterator[ast.AST]:
+    """The statement and those around it, up to the nearest loop or else the function."""
+    for node in file.ancestors(statement):
+        yield node
+        if isinstance(node, ast.For | ast.While):
+            return
+
+
+def _loop_of(script: ScriptContext) -> _Loop:
+    file, step, _, _ = only_step(script.sites, script.code)
+    backwards = [backward_at(stack, script.code) for stack in innermost(script.sites.backwards)]
+    node, body = file.parent_of(step), file.block_of(step)
+    if len(backwards) != 1 or backwards[0].statement not in body[: body.index(step)]:
+        raise NoSafeRewrite("its loop has not just one backward before the step")
+    if not isinstance(node, ast.For | ast.While):
+        raise NoSafeRewrite("its step is not in the loop's own body")
+    zeroings: list[ast.stmt] = [one for one in body if isinstance(one, ast.Expr) and mentions(one, "zero_grad")]
+    if not zeroings:
+        raise NoSafeRewrite("its loop does not call zero_grad() itself")
+    end = body.index(backwards[0].statement) + 1
+    return _Loop(file, node, backwards[0].loss, body[:end], body[end:], step, zeroings)
+
+
+def _runs_of_step(loop: _Loop) -> list[list[ast.stmt]]:
+    """The statements after the backward that belong to the step, in runs of neighbours.
+
+    They are those that read nothing of the batch: clipping, a schedule, an average, a count of steps.
+    """
+    of_batch = variables_set_by([*loop.forward, *filter(None, [getattr(loop.node, "target", None)])])
+    belonging = []
+    for statement in loop.rest:
+        is_schedule = isinstance(statement, ast.Expr) and last_name(statement.value) in ("step", "step_update")
+        if is_schedule or not of_batch & variables_read_by([statement]):
+            belonging.append(statement)
+        else:
+            of_batch |= variables_set_by([statement])
+    runs = itertools.groupby(loop.rest, belonging.__contains__)
+    return [list(run) for belongs, run in runs if belongs]
+
+
+def _every_few_batches(loop: _Loop, parts: int) -> Iterator[Rewrite]:
+    """Put what belongs to the step under a test of the count of batches."""
+    file, runs = loop.file, _runs_of_step(loop)
+    assert isinstance(loop.node, ast.For)
+    with_step = [statement for run in runs for statement in run]
+    each_batch = [statement for statement in loop.rest if statement not in with_step]
+    if any(mentions(statement, READS_GRADIENTS) for statement in each_batch):
+        raise NoSafeRewrite("it reads the gradients together with the batch")
+    if variables_read_by(each_batch) & (variables_set_by(with_step) - variables_read_by(with_step)):
+        raise NoSafeRewrite("it uses in each batch what its step sets")
+    count, rewrites = _count_of_batches(file, loop.node)
     yield from rewrites
-    early = [statement for statement in zeroings if statement not in enclosed]
-    yield from map(file.remove, early)
     test = f"({count}) % {parts} == 0" if " " in count else f"{count} % {parts} == 0"
-    if loader := _loader_in(loop.iter):
+    if loader := _loader_in(loop.node.iter):
         test += f" or {count} == len({file.code_of(loader)})"
-    lines = [f"if {test}:", f"    {HERE}"]
-    yield file.surround(enclosed[0], enclosed[-1], "\n".join([*lines, *(f"    {file.code_of(one)}" for one in early)]))
+    early = [statement for statement in loop.zeroings if statement not in with_step]
+    yield from map(file.remove, early)
+    # The gradients are cleared once nothing reads them any more, and before the loop may be left.
+    last_use = [one for one in with_step if one is loop.step or mentions(one, READS_GRADIENTS)][-1]
+    yield from (file.after(last_use, file.code_of(statement)) for statement in early)
+    yield from (file.surround(run[0], run[-1], f"if {test}:\n    {HERE}") for run in runs)
 
 
 def _count_of_batches(file: PythonFile, loop: ast.For) -> tuple[str, list[Rewrite]]:
     """Code for how many batches the loop has taken, with this one, and what the loop needs for that."""
-    match loop:
-        case ast.For(
-            target=ast.Tuple(elts=[ast.Name(id=index), _]), iter=ast.Call(func=ast.Name(id="enumerate")) as call
-        ):
+    match loop.target, loop.iter:
+        case ast.Tuple(elts=[ast.Name(id=index), _]), ast.Call(func=ast.Name(id="enumerate")) as call:
             start = call.args[1] if len(call.args) > 1 else keyword_of(call, "start")
             first = file.code_of(start) if start else "0"
-            if first in ("0", "1") and not any(_assigns(statement, index) for statement in loop.body):
+            if first in ("0", "1") and index not in variables_set_by(loop.body):
                 return index if first == "1" else f"{index} + 1", []
     count = file.free_name("count", "batch_count")
-    return count, [
-        file.substitute(loop.target, f"{count}, {HERE}"),
-        file.substitute(loop.iter, f"enumerate({HERE}, 1)"),
-    ]
+    counting = file.substitute(loop.iter, f"enumerate({HERE}, 1)")
+    return count, [file.substitute(loop.target, f"{count}, {HERE}"), counting]
 
 
 def _loader_in(iterable: ast.expr) -> ast.expr | None:
@@ -94,27 +163,5 @@ def _loader_in(iterable: ast.expr) -> ast.expr | None:
     return None if any(isinstance(node, ast.Call) for node in ast.walk(iterable)) else iterable
 
 
-def _goes_with_step(statement: ast.stmt) -> bool:
-    """Whether it is a call such as `scheduler.step()`, perhaps under a test. A meter's `update` takes a value."""
-    if isinstance(statement, ast.If):
-        return all(map(_goes_with_step, [*statement.body, *statement.orelse]))
-    if not isinstance(statement, ast.Expr) or not isinstance(statement.value, ast.Call):
-        return False
-    call = statement.value
-    if last_name(call) == "update":
-        return mentions(call.func, r"(?i).*(scale|ema).*")
-    return mentions(call.func, _GOES_WITH_STEP)
-
-
-def _may_need_gradients(statement: ast.stmt) -> bool:
-    """Anything between the backward and the step may, unless it only adds up a figure."""
-    return not isinstance(statement, ast.AugAssign) or mentions(statement, ".*grad.*")
-
-
 def _leaves_loop(statement: ast.stmt) -> bool:
     return any(isinstance(node, ast.Break | ast.Continue) for node in ast.walk(statement))
-
-
-def _assigns(statement: ast.stmt, name: str) -> bool:
-    stored = (node for node in ast.walk(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
-    return any(node.id == name for node in stored)

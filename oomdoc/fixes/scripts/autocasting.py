@@ -7,9 +7,14 @@ from oomdoc.editing.python_file import PythonFile, last_name, mentions
 from oomdoc.editing.rewrites import HERE, NoSafeRewrite, Rewrite
 from oomdoc.editing.sites import Stack
 from oomdoc.fixes.scripts.context import ScriptContext
-from oomdoc.fixes.scripts.training_step import backward_at, innermost, is_in, only_step, statements_around
-
-_READS_GRADIENTS = r"(?!zero_grad|no_grad|requires_grad).*(grad|clip).*"
+from oomdoc.fixes.scripts.training_step import (
+    READS_GRADIENTS,
+    backward_at,
+    innermost,
+    is_in,
+    only_step,
+    statements_around,
+)
 
 
 def autocast(script: ScriptContext, dtype: str) -> Iterator[Rewrite]:
@@ -100,5 +105,5 @@ def _check_gradients_unread(file: PythonFile, backward: ast.stmt, unscaled_from:
         is_between = (
             isinstance(node, ast.Expr | ast.Assign | ast.AugAssign) and start < (node.lineno, node.col_offset) < end
         )
-        if is_between and mentions(node, _READS_GRADIENTS):
+        if is_between and mentions(node, READS_GRADIENTS):
             raise NoSafeRewrite("it reads gradients between its backward and its step")

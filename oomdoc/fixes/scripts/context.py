@@ -55,7 +55,7 @@ class ScriptContext(FixContext):
 
     def can_set(self, switch: Switch, value: Any) -> bool:
         with contextlib.suppress(NoSafeRewrite):
-            written_out({switch: value}, self.code, self.facts.program_name)
+            written_out({switch: value}, self.code, self.facts)
             return True
         return False
 
@@ -64,7 +64,7 @@ class ScriptContext(FixContext):
         assert isinstance(self.options, ScriptOptions)
         asked = dataclasses.replace(self.options, overridden=edit.settings)
         overridden = overridden_in(asked, self.facts) | dict(edit.settings)
-        settings, keywords = written_out(overridden, self.code, self.facts.program_name)
+        settings, keywords = written_out(overridden, self.code, self.facts)
         knob = self.facts.batch_knob
         if (
             knob

@@ -9,12 +9,20 @@ from oomdoc.record.schema import Coverage
 UNKNOWN = "whether the results stay the same could not be seen"
 INTERACTING = "its samples interact, so the loss changes"
 BATCH_NORM = "BatchNorm sees fewer samples"
+OTHER_SCALE = "the gradients' scale changes, as by another learning rate"
 OTHER_DRAWS = "other random draws"
 
 _ROUNDING = 1e-12  # of a learning rate. A long cosine schedule's first steps differ by little more
-_WEIGHT_ROUNDING = 1e-3  # of a sample's weight in the loss, which may have passed through 16 bits
+_WEIGHT_ROUNDING = 1e-3  # of a term's weight in the loss, which may have passed through 16 bits
 _SAME_COUNT = 0.02  # a judgement: counts of steps and values are near estimates, where some were left out
-_PLAINLY_FEWER = 0.75  # of the values in a step. Padding moves them somewhat, and a lost micro-batch by half
+_PLAINLY_FEWER = 0.75  # of the samples in a step. Rounding moves them somewhat, and a lost micro-batch by half
+
+
+def shrinking(before: Training, after: Training) -> float:
+    """How many times smaller a micro-batch has become. It is the input's first side, unless that has stayed."""
+    if before.rows_per_backward != after.rows_per_backward:
+        return before.rows_per_backward / max(1, after.rows_per_backward)
+    return max(1, before.elements_per_backward) / max(1, after.elements_per_backward)
 
 
 def of_graph(before: Training | None, after: Training | None) -> Iterator[str]:
@@ -38,18 +46,20 @@ def of_recomputing(before: Training | None) -> Iterator[str]:
 
 def of_learning(before: Training, after: Training) -> Iterator[str]:
     """For splitting the batch into micro-batches: the changes to what the job learns."""
-    if after.elements_per_step < _PLAINLY_FEWER * before.elements_per_step:
+    if after.backwards_per_step < _PLAINLY_FEWER * shrinking(before, after) * before.backwards_per_step:
         yield "a smaller effective batch"
-    if not _are_close(before.settings, after.settings, _ROUNDING):
-        yield "the learning rate, its schedule or the weight decay changes"
+    if not _are_close(before.rates, after.rates, _ROUNDING):
+        yield "the learning rate or its schedule changes with the batch"
+    if not _are_close(before.decays, after.decays, _ROUNDING):
+        yield "the weight decay changes with the batch"
     if before.clipping != after.clipping:
         yield "gradients are clipped differently"
-    if _interact(before, after):
+    if (before.pools_batch and after.pools_batch) or _interact(before, after):
         yield INTERACTING
-    elif before.terms is not None and after.terms is not None:
-        weights = [[term.weight for term in training.terms or ()] for training in (before, after)]
+    elif _has_comparable_terms(before, after):
+        weights = [[term.weight * one.backwards_per_step for term in one.terms or ()] for one in (before, after)]
         if not _are_close(weights[0], weights[1], _WEIGHT_ROUNDING):
-            yield "the gradients' scale changes"
+            yield OTHER_SCALE
 
 
 def of_details(before: Training, after: Training) -> Iterator[str]:
@@ -58,8 +68,7 @@ def of_details(before: Training, after: Training) -> Iterator[str]:
         yield BATCH_NORM
     elif before.changes_buffers:
         yield "buffers update more often"
-    is_unread = not before.terms or not after.terms or not _have_same_graph(before, after)
-    if is_unread or any(operation.moves_samples for operation in before.graph):
+    if not _has_comparable_terms(before, after) or any(operation.moves_samples for operation in before.graph):
         yield "its loss may depend on the batch"
     if before.draws_at_random:
         yield OTHER_DRAWS
@@ -69,7 +78,8 @@ def of_length(before: Coverage | None, after: Coverage | None) -> Iterator[str]:
     """For the same, from two runs to the end. An epoch may gain or lose its last, short step, and be as long."""
     if not (before and after):
         return
-    if abs(before.total_steps - after.total_steps) > max(before.epochs, 1) + _SAME_COUNT * before.total_steps:
+    short_steps = max(before.epochs, 1) if before.epochs == after.epochs else 0
+    if abs(before.total_steps - after.total_steps) > short_steps + _SAME_COUNT * before.total_steps:
         yield f"{after.total_steps:,} steps in place of {before.total_steps:,}"
 
 
@@ -83,8 +93,8 @@ def of_inference(before: Training | None, after: Training | None, share: float) 
         before.evaluation_steps / share * (1 - _SAME_COUNT), before.evaluation_steps + 2
     ):
         yield "fewer samples are processed"
-    if before.has_batch_norm:
-        yield BATCH_NORM
+    if before.has_batch_norm or after.pools_batch:
+        yield "each result depends on the rest of its batch"
     if before.draws_at_random or after.draws_at_random:
         yield OTHER_DRAWS
 
@@ -97,8 +107,7 @@ def _interact(before: Training, after: Training) -> bool:
     if not _have_same_graph(before, after):
         return False
     ratios = [old.elements / max(1, new.elements) for old, new in zip(before.graph, after.graph, strict=True)]
-    batch_ratio = before.elements_per_step * after.backwards_per_step
-    batch_ratio /= max(1, after.elements_per_step * before.backwards_per_step)
+    batch_ratio = shrinking(before, after)
     if batch_ratio <= 1:
         return False
     if any(ratio > batch_ratio**1.5 for ratio in ratios):  # nearer to its square than to itself
@@ -111,8 +120,19 @@ def _interact(before: Training, after: Training) -> bool:
     return False
 
 
+def _has_comparable_terms(before: Training, after: Training) -> bool:
+    """Where samples ignore different shares of their labels, a mean of micro-batches' means is not the batch's."""
+    shares = [[term.counted_share for term in training.terms or ()] for training in (before, after)]
+    return bool(shares[0]) and shares[0] == shares[1] and _have_same_graph(before, after)
+
+
 def _have_same_graph(before: Training, after: Training) -> bool:
-    return [operation.name for operation in before.graph] == [operation.name for operation in after.graph]
+    """With the same operations, on samples of the same size: padding and crops differ from batch to batch."""
+    has_same_samples = math.isclose(
+        before.elements_per_backward, shrinking(before, after) * after.elements_per_backward
+    )
+    names = [[operation.name for operation in training.graph] for training in (before, after)]
+    return has_same_samples and names[0] == names[1]
 
 
 def _are_close(first: Sequence[float], second: Sequence[float], tolerance: float) -> bool:

@@ -12,6 +12,8 @@ from oomdoc.fixes.scripts.users_code import UsersCode
 from oomdoc.jobs.command.plan import Sites
 from oomdoc.jobs.settings.switches import name_of
 
+READS_GRADIENTS = r"(?!zero_grad|no_grad|requires_grad).*(grad|clip).*"  # names in code that may
+
 
 class Backward(NamedTuple):
     """A statement that is no more than `loss.backward()` or `accelerator.backward(loss)`."""

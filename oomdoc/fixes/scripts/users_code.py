@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from oomdoc.editing.python_file import PythonFile, last_name
-from oomdoc.editing.rewrites import NoSafeRewrite
+from oomdoc.editing.rewrites import HERE, NoSafeRewrite, Rewrite
 from oomdoc.editing.sites import Site, Stack
 from oomdoc.jobs.command.plan import Made
 from oomdoc.jobs.command.statements import CELL_MARK, notebook_cells
@@ -31,6 +31,12 @@ class Naming(NamedTuple):
     statement: ast.stmt
     name: str  # such as `model` or `self.net`
     call: ast.Call  # that made the object, or a function that returned it
+    hoisting: Rewrite | None = None  # that gives it the name, where it is handed on without one
+
+    def then(self, code: str) -> list[Rewrite]:
+        """Run this code as soon as the object has its name."""
+        adding = self.file.surround(self.statement, self.statement, f"{HERE}\n{code}", bool(self.hoisting))
+        return [self.hoisting, adding] if self.hoisting else [adding]
 
 
 class UsersCode:
@@ -67,7 +73,7 @@ class UsersCode:
                 return Call(file, call)
         raise NoSafeRewrite(f"the script does not call {names[0]}() itself")
 
-    def naming(self, made: Made | None) -> Naming:
+    def naming(self, made: Made | None, noun: str = "model") -> Naming:
         """Follow an object out of the functions that return it, to the statement that names it."""
         for site in made.stack if made else ():
             file = self.file_of(site)
@@ -81,8 +87,12 @@ class UsersCode:
                 continue
             if target := _target_of(file, value):
                 return Naming(file, file.statement_at(site), file.code_of(target), call)
+            statement = file.statement_at(site)
+            if _is_first_argument_made(file, value, statement):
+                name = file.free_name(noun, f"new_{noun}")
+                return Naming(file, statement, name, call, file.hoist(value, name))
             break
-        raise NoSafeRewrite(f"no line of the script gives the {made.kind if made else 'model'} a name as it is made")
+        raise NoSafeRewrite(f"no line of the script gives the {made.kind if made else noun} a name as it is made")
 
 
 def source_of(name: str) -> str:
@@ -113,3 +123,15 @@ def _target_of(file: PythonFile, value: ast.expr) -> ast.expr | None:
             target = targets.elts[parent.elts.index(value)]
     is_unpacked = isinstance(target, ast.Tuple) and not isinstance(value, ast.Tuple)
     return None if is_unpacked else target
+
+
+def _is_first_argument_made(file: PythonFile, value: ast.expr, statement: ast.stmt) -> bool:
+    """Whether it is an argument that could as well be made before its statement, since nothing is made before it."""
+    around = list(file.ancestors(value))
+    if statement not in around or not isinstance(statement, ast.Assign | ast.Expr | ast.Return):
+        return False
+    between = around[1 : around.index(statement)]
+    is_argument = bool(between) and all(isinstance(node, ast.Call | ast.keyword | ast.Attribute) for node in between)
+    calls = (node for node in ast.walk(statement) if isinstance(node, ast.Call) and node not in around)
+    is_first = all((call.lineno, call.col_offset) >= (value.lineno, value.col_offset) for call in calls)
+    return is_argument and is_first and not isinstance(between[0], ast.Attribute)

@@ -1,4 +1,4 @@
-"""Reads the graph behind a loss: what it is made of, and what weight it gives to each value."""
+"""Reads the graph behind a loss: what it is made of, and what weight it gives to each part."""
 
 import math
 import re
@@ -68,7 +68,7 @@ class LossGraph:
         elif name == "Div" and len(operands) == 1 and is_first:
             factor = 1 / (float(saved_value(node, "other")) or math.nan)
         else:
-            yield Term(self._indexes[node], weight / _divisor_of(node))
+            yield _term_of(node, self._indexes[node], weight)
             return
         for operand in operands:
             yield from self._terms_under(operand, weight * factor)
@@ -79,24 +79,23 @@ def _unscaled(node: Any) -> Any:
     return _unscaled(operands[0]) if _name_of(node) in ("Mul", "Div") and len(operands) == 1 else node
 
 
-def _divisor_of(node: Any) -> int:
-    """What a mean divides its sum by, and 1 for a sum."""
+def _term_of(node: Any, index: int, weight: float) -> Term:
     name = _name_of(node)
     reduction = {"Mean": _MEAN, "Sum": _SUM}.get(name) or saved_value(node, "reduction")
-    if reduction == _SUM:
-        return 1
-    if reduction != _MEAN:
+    if reduction not in (_MEAN, _SUM):
         raise _NoPlainSum
-    if not name.startswith("NllLoss"):
-        operand, slot = next(pair for pair in node.next_functions if pair[0])
-        return math.prod(result_shapes(operand)[slot])
-    # Class weights and ignored labels make the divisor differ from one micro-batch to the next.
-    labels = saved_value(node, "target")
-    ignored = saved_value(node, "ignore_index")
-    ignored -= 2**64 if ignored >= 2**63 else 0  # it comes unsigned
-    if saved_value(node, "weight") is not None or bool((labels.cpu() == ignored).any()):
-        raise _NoPlainSum
-    return labels.numel()
+    operand, slot = next(pair for pair in node.next_functions if pair[0])
+    values = math.prod(result_shapes(operand)[slot])
+    counted_share = 1.0
+    if name.startswith("NllLoss"):
+        if reduction == _MEAN and saved_value(node, "weight") is not None:  # each batch then has a divisor of its own
+            raise _NoPlainSum
+        labels = saved_value(node, "target").cpu()
+        ignored = saved_value(node, "ignore_index")
+        ignored -= 2**64 if ignored >= 2**63 else 0  # it comes unsigned
+        values = int((labels != ignored).sum())
+        counted_share = values / max(1, labels.numel())
+    return Term(index, weight * (values if reduction == _SUM else 1), counted_share)
 
 
 def _moves_samples(node: Any) -> bool:

@@ -37,7 +37,8 @@ class MainModel(StepListener):
         self.has_adapters = False
         self.input_shapes: tuple[tuple[int, ...], ...] = ()  # of the tensors in its largest call
         self.input_bytes = 0
-        self.input_elements = 0  # of the first tensor in all its calls
+        self.input_rows = 0  # these two of the first tensor, summed over all its calls
+        self.input_elements = 0
         self._tracker = tracker
         self._site_finder = site_finder
         self._model: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -93,6 +94,7 @@ class MainModel(StepListener):
     def _note_input(self, call: ModelCall) -> None:
         tensors = _tensors_in((call.args, call.kwargs))
         size_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        self.input_rows += len(tensors[0]) if tensors else 0
         self.input_elements += tensors[0].numel() if tensors else 0
         if size_bytes > self.input_bytes:
             self.input_bytes = size_bytes

@@ -109,6 +109,7 @@ class Sites:
     forwards: tuple[Stack, ...] = ()  # calls of models, without those of a training job's validation
     backwards: tuple[Stack, ...] = ()
     steps: tuple[Stack, ...] = ()  # of optimizers
+    attention_calls: tuple[Stack, ...] = ()  # of nn.MultiheadAttention, which leave it to return its weights
     pipeline_moves: tuple[Stack, ...] = ()  # calls of a pipeline's `to`
 
     def with_later(self, later: "Sites") -> "Sites":
@@ -124,7 +125,8 @@ class Sites:
 class ScriptPlan:
     readings: Readings = Readings()
     switches: tuple[Switch, ...] = ()  # those that would overrule the others come first
-    program_name: str = ""
+    program_name: str = ""  # these two as in the readings
+    passes_arguments: bool = True
     sites: Sites = Sites()
     allocator_settings: str = ""  # that its process finds in the environment
     batch_knob: Switch | None = None

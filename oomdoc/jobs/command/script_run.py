@@ -37,7 +37,7 @@ from oomdoc.jobs.launching.typed import Command
 from oomdoc.jobs.plan import AFFORDABLE_STEPS, Plan
 from oomdoc.jobs.settings.overrides import Overrides
 from oomdoc.jobs.settings.reading import FilesRead, follow_parsers, keep_parsers_messages
-from oomdoc.jobs.settings.switches import Switch, number_in
+from oomdoc.jobs.settings.switches import FLAG, Switch, number_in
 from oomdoc.jobs.shortening.effort import Effort
 from oomdoc.jobs.shortening.plain_numbers import accept_traced_numbers
 from oomdoc.jobs.shortening.route import Patience, Route
@@ -241,6 +241,7 @@ class ScriptRun:
             loader_batch=loader.batch if loader else None,
             largest_batch=loader.samples if loader and loader.scan else None,
             program_name=readings.program_name,
+            passes_arguments=readings.passes_arguments,
             sites=self._site_finder.result(model.made),
             allocator_settings=self._allocator_settings,
             has_adapters=model.has_adapters,
@@ -261,6 +262,9 @@ class ScriptRun:
         files = dict(script.files_read.first_statements)
         modules = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
         numbers = {name: number_in(text) for name, text in self._variables.items()}
+        given = {word.partition("=")[0] for word in script.program.arguments}
+        counts = (switch for switch in self._switches if switch.kind == FLAG and switch.is_count)
+        spare_flags = (flag.words(flag.value) for flag in counts if given.isdisjoint(flag.aliases))
         return Readings(
             program_name=script.program.name,
             arguments=script.program.arguments,
@@ -272,7 +276,7 @@ class ScriptRun:
             loader_lines=tuple(dict.fromkeys(self._loaders.lines)),
             is_indirect=bool(process),
             earlier_files=self._starter.earlier_files(script.command),
-            passes_arguments=self._starter.passes_arguments(script.command),
+            passes_arguments=self._starter.passes_arguments(script.command, next(spare_flags, ())),
         )
 
 

@@ -36,6 +36,7 @@ class SiteFinder(StepListener):
         self._found: dict[str, dict[Any, None]] = {}  # by the field of `Sites`, each in the order met
         patches.MODULE_INIT.wrap(self._make_module)
         patches.OPTIMIZER_INIT.wrap(self._make_optimizer)
+        patches.ATTENTION_CALL.wrap(self._call_attention)
         patches.TRAINER_INIT.wrap_on_import(self._make_trainer)
         patches.PIPELINE_PARTS.wrap_on_import(self._make_pipeline)
         patches.PIPELINE_MOVE.wrap_on_import(self._move_pipeline)
@@ -80,6 +81,11 @@ class SiteFinder(StepListener):
     def _make_optimizer(self, make: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         make(optimizer, *args, **kwargs)
         self._optimizers[optimizer] = users_stack()
+
+    def _call_attention(self, call: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if "need_weights" not in kwargs and not is_dynamo_compiling():
+            self._note("attention_calls", users_stack()[:1])
+        return call(layer, *args, **kwargs)
 
     def _make_trainer(self, make: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
         keywords = frozenset(inspect.signature(type(trainer).__init__).parameters)

@@ -17,7 +17,8 @@ class Term(NamedTuple):
     """One of the means or sums that the loss adds up."""
 
     operation: int  # its index in the graph
-    weight: float  # that each of its values has in the loss
+    weight: float  # that its values have together in the loss
+    counted_share: float = 1.0  # of its labels: those that are not ignored
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,15 @@ class Training:
     graph: tuple[Operation, ...] = ()  # of the first backward
     terms: tuple[Term, ...] | None = None  # None: the loss is no plain sum of such
     graph_sizes: tuple[int, ...] = ()  # the count of nodes in each of the first backwards
-    settings: tuple[float, ...] = ()  # each group's learning rate and weight decay, in the first steps
+    rates: tuple[float, ...] = ()  # of each group, in the first steps
+    decays: tuple[float, ...] = ()
     clipping: tuple[float, ...] = ()  # each limit that was applied in those
     backwards_per_step: float = 0
-    elements_per_step: float = 0  # of the model's input
+    rows_per_backward: float = 0  # of the model's input, along its first side
+    elements_per_backward: float = 0
     evaluation_steps: int = 0
     has_batch_norm: bool = False  # that is in training mode
+    pools_batch: bool = False  # a statistic of the batch goes back into its samples
     changes_buffers: bool = False
     draws_at_random: bool = False  # in each step
     draws_outside_torch: bool = False  # between a model's call and its backward

@@ -16,6 +16,7 @@ from oomdoc.compat.modules import BatchNorm
 from oomdoc.compat.tensors import version_of
 from oomdoc.jobs.command.loss_graph import LossGraph
 from oomdoc.jobs.command.main_model import MainModel
+from oomdoc.jobs.command.pooling import Pooling
 from oomdoc.jobs.command.training import Training
 from oomdoc.jobs.shortening.progress import Progress
 from oomdoc.watcher.observations import Loop
@@ -36,16 +37,19 @@ class TrainingNotes(StepListener):
         self._buffer_versions: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         self._states_at_call: object = None
         self._states_at_step: object = None
-        self._counts_at_step = (0, 0, 0)
+        self._counts_at_step = (0, 0, 0, 0)
+        self._pooling = Pooling()
+        self._pooling.__enter__()  # for good, since the trial's process is thrown away
         for point in patches.CLIP_GRADIENTS:
             point.wrap_on_import(self._clip)
 
     def result(self) -> Training:
         loops = self._progress.tracker.seen.loops.values()
         evaluation_steps = sum(loop.all_steps for loop in loops if not loop.is_training)
-        return dataclasses.replace(self._noted, evaluation_steps=evaluation_steps)
+        return dataclasses.replace(self._noted, evaluation_steps=evaluation_steps, pools_batch=self._pooling.was_seen)
 
     def on_call(self, call: ModelCall) -> None:
+        self._pooling.rows = next(iter(self._main_model.input_shapes), (0,))[0] if self._steps < _STEPS else 0
         if self._steps >= _STEPS:
             return
         if any(isinstance(layer, BatchNorm) and layer.training for layer in call.model.modules()):
@@ -68,8 +72,9 @@ class TrainingNotes(StepListener):
 
     def after_optimizer(self, optimizer: Optimizer) -> None:
         if self._steps < _STEPS:
-            values = (group.get(name) or 0 for group in optimizer.param_groups for name in ("lr", "weight_decay"))
-            self._note(settings=(*self._noted.settings, *map(float, values)))
+            groups, noted = optimizer.param_groups, self._noted
+            self._note(rates=(*noted.rates, *(float(group.get("lr") or 0) for group in groups)))
+            self._note(decays=(*noted.decays, *(float(group.get("weight_decay") or 0) for group in groups)))
 
     def on_step(self, loop: Loop) -> None:
         if self._steps >= _STEPS or (self._progress.tracker.optimizers and not loop.is_training):
@@ -83,14 +88,12 @@ class TrainingNotes(StepListener):
         self._note_last_step()
 
     def _note_last_step(self) -> None:
-        tracker = self._progress.tracker
-        counts = self._progress.backwards, tracker.backwards, self._main_model.input_elements
-        backwards, backwards_run, elements = (
-            now - then for now, then in zip(counts, self._counts_at_step, strict=True)
-        )
+        progress, model = self._progress, self._main_model
+        counts = progress.backwards, progress.tracker.backwards, model.input_rows, model.input_elements
+        backwards, run, rows, elements = (now - then for now, then in zip(counts, self._counts_at_step, strict=True))
         self._counts_at_step = counts
-        # Some micro-batches may have been left out.
-        self._note(backwards_per_step=backwards, elements_per_step=elements * backwards / max(1, backwards_run))
+        run = max(1, run)  # which is fewer, where some micro-batches were left out
+        self._note(backwards_per_step=backwards, rows_per_backward=rows / run, elements_per_backward=elements / run)
 
     def _clip(self, clip: Callable[..., Any], weights: Any = None, *args: Any, **kwargs: Any) -> Any:
         limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value", 0))

@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from oomdoc.compat import patches
@@ -113,14 +113,17 @@ class Starter:
         ending = [word for word in self.process.program.argv if not re.fullmatch(r"--local[-_]rank=0", word)]
         return list(command.words[-len(ending) :]) == ending
 
-    def passes_arguments(self, command: Command) -> bool:
-        """Whether what is typed after the command reaches the job. Unless the command shows that, it is tried."""
+    def passes_arguments(self, command: Command, own_flag: Sequence[str]) -> bool:
+        """Whether what is typed after the command reaches the job. Unless the command shows that, it is tried.
+
+        It is tried with the words of one of the job's own flags, if there is any: a front end may refuse others.
+        """
         if not self.process or self.is_only_launched(command):
             return True
-        program = self.process.program
+        added = tuple(own_flag or [_MARKER])
         with contextlib.suppress(MeasureError):
-            marked = self._run_until_job(dataclasses.replace(command, words=(*command.words, _MARKER)))
-            return _MARKER in marked.program.arguments and len(marked.program.arguments) == len(program.arguments) + 1
+            marked = self._run_until_job(dataclasses.replace(command, words=(*command.words, *added)))
+            return sorted(marked.program.arguments) == sorted([*self.process.program.arguments, *added])
         return False
 
     def has_later_steps(self, command: Command) -> bool:

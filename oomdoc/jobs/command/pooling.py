@@ -1,0 +1,49 @@
+"""Sees whether a script hands a statistic of its batch back to the samples, as in `x - x.mean()`, with no graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from oomdoc.compat.tensors import tree_leaves
+
+_REDUCTIONS = frozenset(
+    "mean sum std var std_mean var_mean max min amax amin median norm quantile logsumexp nanmean".split()  # noqa: SIM905
+)
+
+
+class Pooling(TorchFunctionMode):
+    """`TrainingNotes` enters one before the script starts. It looks at torch's functions only while `rows` is set."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rows = 0  # the samples in a batch
+        self.was_seen = False
+        self._pooled = WeakIdKeyDictionary()  # the statistics of a batch, and what has been made of them
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if self.rows > 1:
+            self._follow(getattr(function, "__name__", ""), args, kwargs or {}, result)
+        return result
+
+    def _follow(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        operands = [value for value in args if isinstance(value, torch.Tensor)]
+        results = [value for value in tree_leaves(result) if isinstance(value, torch.Tensor)] if operands else []
+        has_statistic = any(operand in self._pooled for operand in operands)
+        if has_statistic and any(map(self._is_batch, results)):
+            self.was_seen = True
+        elif has_statistic or (name in _REDUCTIONS and results and self._is_over_batch(args, kwargs)):
+            self._pooled.update((tensor, True) for tensor in results)
+
+    def _is_batch(self, value: Any) -> bool:
+        is_data = type(value) is torch.Tensor and not value.is_nested
+        return is_data and value.shape[:1] == (self.rows,)
+
+    def _is_over_batch(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        sides = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else None))
+        if not self._is_batch(args[0]) or isinstance(sides, torch.Tensor):  # as in `torch.max(a, b)`
+            return False
+        return sides is None or 0 in (sides if isinstance(sides, tuple | list) else [sides])
