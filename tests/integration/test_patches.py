@@ -337,3 +337,25 @@ def test_a_trainer_s_logits_are_cut_down_to_what_its_metrics_use(script, fixes_o
     assert '+    return {"right": (logits == labels).mean()}' in first["patch"]
     assert "preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1)" in first["patch"]
     assert fixes["eval_accumulation"]["fits"]
+
+
+def test_a_pipeline_is_offloaded_and_its_decoder_tiled(script, fixes_of):
+    pytest.importorskip("diffusers")
+    script("""
+        from diffusers import AutoencoderKL, DiffusionPipeline, UNet2DModel
+        class Painter(DiffusionPipeline):
+            model_cpu_offload_seq = "unet->vae"
+            def __init__(self, unet, vae):
+                self.register_modules(unet=unet, vae=vae)
+        blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "layers_per_block": 1}
+        pipe = Painter(
+            UNet2DModel(block_out_channels=[512], **blocks).half(),
+            AutoencoderKL(sample_size=int("256"), mid_block_add_attention=False).half(),
+        ).to("cuda")
+        with torch.no_grad():
+            pipe.unet(torch.ones(*map(int, "1388")).cuda().half(), 1)
+            pipe.vae.decode(torch.ones(*map(int, "1 4 512 512".split())).cuda().half())
+    """)
+    first = next(iter(fixes_of("--gpu", "T4", "--memory", "280MiB", "train.py", libraries=LIBRARIES).values()))
+    assert "+pipe.enable_model_cpu_offload()" in first["patch"] and ".enable_tiling()" in first["patch"]
+    assert '-).to("cuda")' in first["patch"] and not first["same_results"]

@@ -192,7 +192,8 @@ def stack_of_making(path, source):
 def test_a_model_is_changed_as_soon_as_it_has_a_name(tmp_path, source, expected):
     made = Made("Net", stack_of_making(tmp_path / "a.py", source))
     if not expected:
-        pytest.raises(NoSafeRewrite, UsersCode().naming, made)
+        with pytest.raises(NoSafeRewrite):
+            UsersCode().naming(made)
         return
     naming = UsersCode().naming(made)
     assert rewritten(source.encode(), naming.then(f"{naming.name}.change()")).decode() == expected
@@ -202,7 +203,8 @@ def test_an_installed_package_is_never_rewritten(tmp_path):
     path = tmp_path / "site-packages/library/a.py"
     path.parent.mkdir(parents=True)
     path.write_text("net = Net()\n")
-    pytest.raises(NoSafeRewrite, UsersCode().naming, Made("Net", (Site(str(path), 1),)))
+    with pytest.raises(NoSafeRewrite, match="library"):
+        UsersCode().naming(Made("Net", (Site(str(path), 1),)))
 
 
 def test_a_setting_of_what_hydra_makes_becomes_an_override(tmp_path):

@@ -47,3 +47,9 @@ def test_a_count_that_is_turned_reads_back(arguments, value):
             turned = with_flag(arguments, switch, value)
             assert len(turned) == len(arguments)
             assert [each.value for each in switches_in(turned) if each.spelling == switch.spelling][-1] == value
+
+
+def test_a_flag_is_dropped_with_its_value():
+    prompt, evaluating = Switch(FLAG, "--prompt", "a dog"), Switch(FLAG, "--do_eval", True, takes_value=False)
+    assert with_flag(["--prompt", "a dog", "-n", "2", "--prompt=a cat"], prompt, None) == ["-n", "2"]
+    assert with_flag(["--do_eval", "True", "--do_eval", "data"], evaluating, None) == ["data"]

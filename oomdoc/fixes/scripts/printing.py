@@ -88,6 +88,6 @@ def _is_program(word: str, program_name: str) -> bool:
 
 def _arguments(overridden: Overrides) -> tuple[str, ...]:
     settings = [(switch, value) for switch, value in overridden.items() if value != switch.value]
-    if any(switch.kind != FLAG or switch.goes_first for switch, _ in settings):
+    if any(switch.kind != FLAG or switch.goes_first or value is None for switch, value in settings):
         return ()
     return tuple(word for switch, value in settings for word in switch.words(value))

@@ -141,16 +141,19 @@ def switches_in(arguments: Sequence[str]) -> list[Switch]:
 
 
 def with_flag(arguments: Sequence[str], switch: Switch, value: Any) -> list[str]:
-    """Set a flag in these arguments: where it was last given, if it was."""
+    """Set a flag in these arguments: where it was last given, if it was. The value None drops it."""
     arguments = list(arguments)
     spellings = {spelling.rstrip("=") for spelling in (switch.spelling, *switch.aliases)}
     for index in reversed(range(len(arguments))):
         spelling, is_joined, _ = arguments[index].partition("=")
-        if spelling in spellings and switch.takes_value:
+        if spelling in spellings and value is None:
+            has_word = switch.takes_value or "".join(arguments[index + 1 : index + 2]).lower() == "true"
+            del arguments[index : index + (2 if has_word and not is_joined else 1)]
+        elif spelling in spellings and switch.takes_value:
             if is_joined:
                 arguments[index] = f"{spelling}={value}"
             else:
                 arguments[index : index + 2] = [spelling, str(value)]
             return arguments
-    words = list(switch.words(value))
+    words = [] if value is None else list(switch.words(value))
     return words + arguments if switch.goes_first else arguments + words
