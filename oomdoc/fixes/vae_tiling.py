@@ -28,11 +28,11 @@ class VaeTiling(Fix):
 
 
 def _calling(script: ScriptContext, *methods: str) -> Iterator[Rewrite]:
-    """Call the methods on each autoencoder, after the line that makes it or its pipeline."""
-    in_pipelines = {pipeline.stack for pipeline in script.sites.pipelines}
-    for autoencoder in script.sites.autoencoders:
+    """Call the methods on each pipeline's autoencoder, and on each that the script makes by itself."""
+    pipelines = [pipeline for pipeline in script.sites.pipelines if "vae" in pipeline.abilities]
+    stacks = {pipeline.stack for pipeline in pipelines}
+    for made in [*pipelines, *(one for one in script.sites.autoencoders if one.stack not in stacks)]:
         with contextlib.suppress(NoSafeRewrite):
-            is_part = autoencoder.stack in in_pipelines
-            naming = script.code.naming(autoencoder, "pipeline" if is_part else "vae")
-            name = f"{naming.name}.vae" if is_part else naming.name
+            naming = script.code.naming(made, "pipeline" if made in pipelines else "vae")
+            name = f"{naming.name}.vae" if made in pipelines else naming.name
             yield from naming.then("\n".join(f"{name}.{method}()" for method in methods))

@@ -15,6 +15,7 @@ from oomdoc.system.errors import UsageError
 from oomdoc.system.sources import read_source
 
 _IN_A_LIBRARY = "that is done inside a library"
+_WHILE_BEING_MADE = ("__init__", "register_modules")  # a model, and a diffusers pipeline, call these on themselves
 # These give back the object that they are called on or, for `compile`, something that hands on its attributes.
 _KEEPS_OBJECT = ("to", "cuda", "train", "eval", "half", "float", "bfloat16", "requires_grad_", "compile")
 
@@ -80,7 +81,7 @@ class UsersCode:
             call = file.call_at(site)
             if not call:
                 break
-            if last_name(call) == "__init__":
+            if last_name(call) in _WHILE_BEING_MADE:
                 continue
             value = _with_chained_calls(file, call)
             if isinstance(file.parent_of(value), ast.Return | ast.Lambda):

@@ -55,6 +55,9 @@ class MainModel(StepListener):
         if call.model in self._model and is_training and not self._tracker.seen.is_validating:
             self._note_input(call)
 
+    def is_it(self, model: nn.Module) -> bool:
+        return model in self._model
+
     def _make_optimizer(self, make: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         make(optimizer, *args, **kwargs)
         self._tracker.optimizers.add(optimizer)

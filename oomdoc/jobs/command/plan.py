@@ -94,7 +94,7 @@ class Made(NamedTuple):
 
     kind: str  # its class
     stack: Stack
-    abilities: frozenset[str] = frozenset()  # those of its methods and keywords that a fix could use
+    abilities: frozenset[str] = frozenset()  # those of its methods, keywords and parts that a fix could use
 
 
 @dataclass(frozen=True)

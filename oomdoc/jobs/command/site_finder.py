@@ -93,7 +93,7 @@ class SiteFinder(StepListener):
         make(trainer, *args, **kwargs)
 
     def _make_pipeline(self, register: Callable[..., None], pipeline: Any, /, **parts: Any) -> None:
-        self._note("pipelines", Made(type(pipeline).__name__, users_stack()))
+        self._note("pipelines", Made(type(pipeline).__name__, users_stack(), frozenset(parts)))
         register(pipeline, **parts)
 
     def _move_pipeline(self, move: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -37,4 +37,4 @@ class Training:
     pools_batch: bool = False  # a statistic of the batch goes back into its samples
     changes_buffers: bool = False
     draws_at_random: bool = False  # in each step
-    draws_outside_torch: bool = False  # between a model's call and its backward
+    draws_outside_torch: bool = False  # between the main model's call and its backward

@@ -57,7 +57,8 @@ class TrainingNotes(StepListener):
         version = sum(map(version_of, call.model.buffers()))
         if self._buffer_versions.setdefault(call.model, version) != version:
             self._note(changes_buffers=True)
-        self._states_at_call = self._states_at_call or _other_generators()
+        if call.wants_gradients and self._main_model.is_it(call.model):
+            self._states_at_call = _other_generators()
 
     def before_backward(self, losses: list[torch.Tensor]) -> None:
         if self._states_at_call and self._states_at_call != _other_generators():
