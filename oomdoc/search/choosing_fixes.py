@@ -98,7 +98,7 @@ class FixChooser:
                 return fix.offers(context)
             except NoSafeRewrite as reason:
                 self._trials.skipped[fix] = SkippedFix(fix.title, str(reason))
-                return ()
+            return ()
 
         offered = {fix: variants for fix in every_fix() if (variants := variants_of(fix))}
         return dict(sorted(offered.items(), key=lambda pair: pair[0].intrusiveness_for(context, pair[1][0])))
@@ -179,6 +179,9 @@ class FixChooser:
         is_free = all(fix.saves == Saves.CACHE for fix in combination)  # and so worth a try first
         return is_free or self._takes_close_calls or not self._trials.is_narrow(combination)
 
+    def _is_refused(self, combination: Combination) -> bool:
+        return self._is_complete(combination) and self._trials.on_card(combination).kind == MODEL
+
     def _fewest_cards(self) -> Combination | None:
         """Shard over the fewest cards that are enough, with other fixes where activations are large.
 
@@ -231,9 +234,7 @@ class FixChooser:
                 trying = {**combination, fix: variants[middle]}
                 if self._is_enough(trying):
                     high = middle
-                elif (
-                    self._is_complete(trying) and self._trials.on_card(trying).kind == MODEL
-                ):  # which says nothing of others
+                elif self._is_refused(trying):  # which says nothing of the others
                     del variants[middle]
                     high -= 1
                 else:

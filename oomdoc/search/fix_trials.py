@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from oomdoc.editing.rewrites import NoSafeRewrite
 from oomdoc.fixes.code import joined
 from oomdoc.fixes.edit import FREE
 from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves, ScriptContext
@@ -56,12 +55,7 @@ class FixTrials:
         return Outcome(MODEL, why) if why else self._runner.run(self._context.options_with(combined(combination)))
 
     def _why_unwritable(self, combination: Combination) -> str:
-        try:
-            if self._script:
-                self._script.printed(combined(combination))
-        except NoSafeRewrite as reason:
-            return str(reason)
-        return ""
+        return self._script.why_unwritable(combined(combination)) if self._script else ""
 
     def can_run(self, combination: Combination) -> bool:
         return self._runner.on_card_and_whole(self._context.options_with(combined(combination)))[1].fits

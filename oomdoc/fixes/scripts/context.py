@@ -65,24 +65,28 @@ class ScriptContext(FixContext):
         asked = dataclasses.replace(self.options, overridden=edit.settings)
         overridden = overridden_in(asked, self.facts) | dict(edit.settings)
         settings, keywords = written_out(overridden, self.code, self.facts)
+        rewrites = (*edit.rewrites, *keywords)
         knob = self.facts.batch_knob
-        if (
-            knob
-            and knob.is_count
-            and not keywords
-            and list(settings) == [knob]
-            and edit.settings == (*settings.items(),)
-        ):
-            return dataclasses.replace(
-                self.options, batch=settings[knob], rewrites=edit.rewrites
-            )  # as the search has it
-        return dataclasses.replace(asked, overridden=tuple(settings.items()), rewrites=(*edit.rewrites, *keywords))
+        if knob and knob.is_count and list(settings) == [knob] and settings == dict(edit.settings):
+            # The search for the ceiling asks in this form, so its trials serve.
+            return dataclasses.replace(self.options, batch=settings[knob], rewrites=rewrites)
+        return dataclasses.replace(asked, overridden=tuple(settings.items()), rewrites=rewrites)
 
     def printed(self, edit: Edit) -> Printed:
         return printed(self.options_with(edit), self.facts)
 
+    def why_unwritable(self, edit: Edit) -> str:
+        """Empty if the edit can be written as a command and a patch."""
+        try:
+            self.printed(edit)
+        except NoSafeRewrite as reason:
+            return str(reason)
+        return ""
+
     def training(self, edit: Edit | None = None) -> Training | None:
         """How the job trains, as it is or with an edit. None if it cannot be run that far."""
+        if edit and self.why_unwritable(edit):
+            return None
         options = self.options_with(edit) if edit else self.options
         assert isinstance(options, ScriptOptions)
         card = None if self.runner.is_real else unlimited(self.card)
@@ -91,6 +95,8 @@ class ScriptContext(FixContext):
 
     def whole_run(self, edit: Edit | None = None) -> Coverage | None:
         """The whole job's steps and epochs. None if it was not seen to its end."""
+        if edit and self.why_unwritable(edit):
+            return None
         options = self.options_with(edit) if edit else self.options
         coverage = self.runner.on_card_and_whole(options, Route.WHOLE)[1].coverage
         return coverage if coverage and coverage.reached_end else None
