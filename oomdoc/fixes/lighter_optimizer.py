@@ -31,9 +31,8 @@ class LighterOptimizer(Fix):
 
     def variants(self, context: FixContext) -> Sequence[Edit]:
         in_use = context.outcome.optimizer or "SGD"
-        if in_use in ("SGD", "Adafactor") or (
-            context.plan.script and in_use.startswith("SGD")
-        ):  # whose rate is its own
+        is_scripts_sgd = context.plan.script and in_use.startswith("SGD")  # whose rate would suit no other
+        if in_use in ("SGD", "Adafactor") or is_scripts_sgd:
             return ()
         version = tuple(int(part) for part in context.outcome.torch_version.split(".")[:2])
         name, settings = ("Adafactor", f", eps={_EPSILONS}") if version >= (2, 5) else ("SGD", "")

@@ -83,7 +83,7 @@ class UsersCode:
                 break
             if last_name(call) in _WHILE_BEING_MADE:
                 continue
-            value = _with_chained_calls(file, call)
+            value, call = _with_chained_calls(file, call), _without_chained_calls(call)
             if isinstance(file.parent_of(value), ast.Return | ast.Lambda):
                 continue
             if target := _target_of(file, value):
@@ -110,6 +110,12 @@ def _with_chained_calls(file: PythonFile, value: ast.expr) -> ast.expr:
         return value
     is_its_own = call.func is parent or (last_name(call) == "compile" and value in call.args)
     return _with_chained_calls(file, call) if is_its_own else value
+
+
+def _without_chained_calls(call: ast.Call) -> ast.Call:
+    """`Net()` for `Net().cuda()`, which is what a site gives where Python records no columns."""
+    owner = getattr(call.func, "value", None)
+    return _without_chained_calls(owner) if last_name(call) in _KEEPS_OBJECT and isinstance(owner, ast.Call) else call
 
 
 def _target_of(file: PythonFile, value: ast.expr) -> ast.expr | None:
