@@ -248,7 +248,7 @@ def test_a_module_that_all_trials_share_is_patched_as_it_was_saved(oomdoc, write
     """)  # fmt: skip
     done = oomdoc("fit", "--gpu", "T4", *CARD, "--patch", "fix.patch", "--html", "page.html", "é code/train.py")
     assert module.read_bytes() == content and "git apply fix.patch" in done.stderr
-    assert "Do this: " in done.stdout and "\n  python 'é code/train.py'\n" in done.stdout
+    assert "Do this: " in done.stdout and " 'é code/train.py'\n" in done.stdout
     assert "run to the end. The same results" in " ".join(done.stdout.split()) and len(done.stdout.splitlines()) <= 24
     assert "+++ b/é code/parts.py" in (tmp_path / "page.html").read_text("utf-8")
     subprocess.run(["git", "apply", "fix.patch"], cwd=tmp_path, check=True, capture_output=True)

@@ -9,7 +9,7 @@ import pytest
 
 from oomdoc.jobs.launching import stand_ins
 from oomdoc.jobs.launching.program import MODULE, SCRIPT, Program, split_python_line
-from oomdoc.jobs.launching.typed import read_command
+from oomdoc.jobs.launching.typed import read_command, with_program
 from oomdoc.record.cards import find_card
 from oomdoc.system.errors import UsageError
 from oomdoc.trials.crashes import place_in
@@ -101,3 +101,13 @@ def test_a_crash_is_placed_in_the_thread_that_crashed():
         'Current thread 0x2 (most recent call first):\n  File "train.py", line 12 in b\n'
     )
     assert place_in(report) == " at train.py:12"
+
+
+def test_a_bare_script_is_printed_with_the_python_that_ran_it(tmp_path, monkeypatch):
+    (tmp_path / "train.py").touch()
+    (tmp_path / "python").touch(0o755)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert with_program(["train.py", "-b"]) == [sys.executable, "train.py", "-b"]
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable))
+    assert with_program(["train.py"]) == ["python", "train.py"]

@@ -69,16 +69,20 @@ def read_command(words: Sequence[str], is_module: bool = False) -> Command:
 
 
 def with_program(words: Sequence[str], is_module: bool = False) -> list[str]:
-    """A command as a shell takes it. oomdoc also takes one that is only a script, a notebook or a module."""
+    """A command as a shell takes it. oomdoc also takes one that is only a script, a notebook or a module.
+
+    Those run in oomdoc's own Python, which is named by its path unless it is the shell's `python`.
+    """
+    python = "python" if shutil.which("python") and _is_own_python("python") else sys.executable
     if is_module:
-        return ["python", "-m", *words]
+        return [python, "-m", *words]
     first = words[0]
     if not os.path.isfile(first) or (os.path.dirname(first) and os.access(first, os.X_OK) and _has_interpreter(first)):
         return list(words)
     if first.lower().endswith(".ipynb"):
-        return ["ipython", *words]
+        return [python, "-m", "IPython", *words]
     started = read_command(words).words
-    return ["python", *words] if started[0] == sys.executable else list(started)
+    return [python, *words] if started[0] == sys.executable else list(started)
 
 
 def _has_interpreter(path: str) -> bool:
