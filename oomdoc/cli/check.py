@@ -27,7 +27,7 @@ def check(
     update: Annotated[bool, typer.Option("--update", help="Repeat the original command and save it.")] = False,
     verbose: Verbose = False,
 ) -> None:
-    """Measure a baseline's job again, and fail if its memory has grown."""
+    """Measure a recorded job again, and fail if it has grown."""
     from rich.console import Group
 
     from oomdoc.check.check import Unchecked, check_baseline

@@ -6,6 +6,7 @@ import sys
 import typer
 
 from oomdoc.cli import check, explain, fit, gpus, probe, run, streams
+from oomdoc.cli.help import GroupedCommand
 from oomdoc.cli.wrong_file import refuse_wrong_file
 from oomdoc.system import debug
 from oomdoc.system.errors import InternalError, OomdocError, UsageError
@@ -21,12 +22,13 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(context_settings={"allow_interspersed_args": False})(fit.fit)
-app.command()(probe.probe)
-app.command(context_settings={"allow_interspersed_args": False})(run.run)
-app.command()(check.check)
-app.command()(explain.explain)
-app.command()(gpus.gpus)
+_TAKES_A_COMMAND = {"allow_interspersed_args": False}  # the flags after the user's program are that program's
+app.command(cls=GroupedCommand, context_settings=_TAKES_A_COMMAND)(fit.fit)
+app.command(cls=GroupedCommand, context_settings=_TAKES_A_COMMAND)(run.run)
+app.command(cls=GroupedCommand)(probe.probe)
+app.command(cls=GroupedCommand)(explain.explain)
+app.command(cls=GroupedCommand)(check.check)
+app.command(cls=GroupedCommand)(gpus.gpus)
 
 
 def _show_version(asked: bool) -> None:
@@ -42,10 +44,10 @@ def _oomdoc(
     """Find out why PyTorch runs out of GPU memory, with or without a GPU.
 
     \b
-    You have a training script:  oomdoc fit train.py
-    You have only a model:       oomdoc probe model.py --size 256
-    It runs out after a while:   oomdoc run train.py
-    You have only the error:     oomdoc explain job.log
+    Your job runs out:          oomdoc fit python train.py
+    It runs out after a while:  oomdoc run python train.py
+    You have only a model:      oomdoc probe model.py --size 256
+    You have only the error:    oomdoc explain job.log
     """
 
 

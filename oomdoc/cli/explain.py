@@ -19,7 +19,7 @@ def explain(
     html_path: HtmlPath = None,
     verbose: Verbose = False,
 ) -> None:
-    """Explain an error message, a log, a PyTorch memory snapshot or a saved record."""
+    """Explain an error, a log, a memory snapshot or a record."""
     output = Output(json_path, html_path, verbose, inputs=[file])
     if str(file) == "-" and sys.stdin and sys.stdin.isatty():
         end_keys = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"

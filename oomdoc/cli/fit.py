@@ -28,7 +28,7 @@ def fit(
     snapshot: SnapshotPath = None,
     verbose: Verbose = False,
 ) -> None:
-    """Make your training script fit: its largest batch, and fixes tried on it.
+    """Make a job fit: find its largest batch, and try fixes on it.
 
     It runs your unmodified command in short trials, which change none of your files. oomdoc's flags go before the
     command: python, a launcher such as torchrun, a shell script or any other program. In the command, {batch} and

@@ -24,7 +24,7 @@ def probe(
     snapshot: SnapshotPath = None,
     verbose: Verbose = False,
 ) -> None:
-    """Measure a model: what fits, where the memory goes, and what helps."""
+    """Measure a model: what fits, and where the memory goes."""
     from oomdoc.search.commands import probe as run_probe
 
     refuse_wrong_file("probe", target)

@@ -79,7 +79,7 @@ class Options:
     batch: int | None = _option(
         None,
         "--batch",
-        "Default: a script's own; for a model 32, or 8 sequences or 2 volumes.",
+        "The batch. Default: a script's own; for a model 32, 8 sequences or 2 volumes.",
         "N",
         _SEARCHES,
         most=MAX_BATCH,

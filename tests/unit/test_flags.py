@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from oomdoc.jobs.plan import parse_input
 from oomdoc.jobs.validation import check_options
 from oomdoc.record.cards import catalogue, find_card
-from oomdoc.record.options import Options
+from oomdoc.record.options import Options, options_of
 from oomdoc.system.errors import UsageError
 from oomdoc.system.units import GIB, format_bytes, parse_bytes, parse_size
 
@@ -96,6 +96,15 @@ def test_a_bad_flag_is_refused_by_name(oomdoc, write, flags, named):
     assert (done.returncode, done.stdout) == (2, "")
     assert named in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("command", ["fit", "run", "probe", "explain", "check", "gpus"])
+def test_help_puts_every_flag_in_a_group_and_shows_no_python_type(command):
+    page = subprocess.run([sys.executable, "-m", "oomdoc", command, "--help"], capture_output=True, text=True).stdout
+    grouped, _, ungrouped = page.partition("Other:")
+    assert ungrouped.split()[:2] == ["-h,", "--help"] and len(ungrouped.strip().splitlines()) == 1
+    assert all(f"  {declaration.flag} " in grouped for declaration in options_of(command).values())
+    assert not set("<>") & set(page)
 
 
 def test_help_imports_no_torch():
