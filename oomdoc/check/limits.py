@@ -11,7 +11,7 @@ _PERCENT = re.compile(r"(\d{1,4}(?:\.\d*)?|\.\d+)\s*%|0", re.ASCII)
 
 @dataclass(frozen=True)
 class Limits:
-    tolerance_percent: float = 2.0  # a judgement; docs/ci.md shows which regressions it catches
+    tolerance_percent: float = 2.0  # a judgement; benchmarks/check_edits.py shows which regressions it catches
     tolerance_bytes: int | None = None  # replaces the percentage
     budget_bytes: int | None = None
 

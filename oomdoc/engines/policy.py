@@ -1,4 +1,4 @@
-"""Which tensors a simulation gives values, and what it makes up. docs/virtual-gpu.md states the rules."""
+"""Which tensors a simulation gives values, and what it makes up."""
 
 import enum
 import functools

@@ -13,7 +13,7 @@ from oomdoc.record.schema import Finding
 from oomdoc.system.units import MIB, TIB, format_bytes
 from oomdoc.trace.fragments import FRAGMENTED_SHARE, SEGMENT_ROUNDING_BYTES
 
-# Shares of the card. All are judgements; docs/explain.md gives the rules that they make.
+# Shares of the card. All are judgements.
 _CULPRIT_SHARE = 0.15  # held by others or outside PyTorch. With less, the job was close to failing anyway
 _SMALL_JOB_SHARE = 0.5  # a job whose tensors and request come to less did not fill the card by itself
 _SMALL_JOB_LENIENCY = 0.5  # times the usual share, is then enough to blame another holder

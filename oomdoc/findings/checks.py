@@ -1,7 +1,7 @@
 """The one list of findings, for `probe`, `fit` and `run` alike.
 
 To add a finding, write a function from a `Case` to a `Suspect` or None, and list it in `_DETECTORS`.
-docs/code-map.md has the steps.
+CONTRIBUTING.md has the steps.
 """
 
 import itertools

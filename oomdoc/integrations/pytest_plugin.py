@@ -1,4 +1,4 @@
-"""`@pytest.mark.limit_gpu_memory("2GiB")` and `pytest --oomdoc-gpu NAME`. docs/pytest.md describes them.
+"""`@pytest.mark.limit_gpu_memory("2GiB")` and `pytest --oomdoc-gpu NAME`. docs/gate-ci.md describes them.
 
 Every pytest run loads this file, so it imports the rest only once a marked test or the flag is there.
 """

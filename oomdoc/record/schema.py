@@ -1,4 +1,4 @@
-"""The record: all that a command found out. Reports are drawn from it alone; docs/record.md describes it.
+"""The record: all that a command found out. Reports are drawn from it alone; docs/reference/record.md describes it.
 
 Its JSON form is a promise. Add fields with defaults; rename and remove nothing.
 """

@@ -21,7 +21,7 @@ from oomdoc.trials.runner import Runner
 MAX_BATCH = 1 << 20
 MAX_SIDES = {1: 1 << 22, 2: 1 << 16, 3: 1 << 12}  # by the number of sides
 _MULTIPLES = (8, 16, 32, 64, 14, 128, 28, 56)  # that strides and patches commonly demand of a side, in the order tried
-_SAFE_SHARE = 0.9  # of the ceiling. A judgement, which "The safe batch" in docs/accuracy.md checks against real runs
+_SAFE_SHARE = 0.9  # of the ceiling. A judgement, which docs/reference/accuracy.md checks against real runs
 _ROUND_BATCH_BITS = 4  # a round batch has only this many leading binary digits, so rounding moves it by under an eighth
 # Where trials are costly, a search settles for its loose tolerance after this many. Both trade precision for time.
 _COSTLY_BATCH_TRIALS = 4

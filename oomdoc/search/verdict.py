@@ -17,7 +17,7 @@ from oomdoc.trials.outcome import Outcome
 from oomdoc.trials.runner import Runner
 
 _CONTEXT_DOUBT = 0.01  # of the card: its total and its context vary by this much with the driver
-_LOWER_SHARES = (0.8, 0.7, 0.6, 0.5)  # of the ceiling, tried in turn. See "The safe batch" in docs/accuracy.md
+_LOWER_SHARES = (0.8, 0.7, 0.6, 0.5)  # of the ceiling, tried in turn. See docs/reference/accuracy.md
 
 
 def is_close_call(devices: Devices, options: Options, measurement: Measurement, findings: tuple[Finding, ...]) -> bool:

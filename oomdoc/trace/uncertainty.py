@@ -1,4 +1,4 @@
-"""How far a simulated peak may be from a real one. docs/accuracy.md gives the evidence."""
+"""How far a simulated peak may be from a real one. docs/reference/accuracy.md gives the evidence."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,11 +9,11 @@ from oomdoc.trace.replay import Replay
 
 # A share for workspaces and the cache's layout, and a flat amount for the kernels that a real context loads.
 # The virtual engine's covers 52 of 53 published device figures. The portable engine's reserved peak was at worst 15%
-# from the virtual one's: see docs/portable-engine.md.
+# from the virtual one's: see docs/reference/accuracy.md.
 _MARGINS = {"cuda": (0.0, 0), "virtual": (0.11, 64 * MIB), "portable": (0.2, 0)}
 
 # Shares of what the allocator can get. A real card may give it less, or place its blocks otherwise.
-# All were chosen on 131 published runs near a card's limit: see "The close call" in docs/accuracy.md.
+# All were chosen on 131 published runs near a card's limit: see "The close call" in docs/reference/accuracy.md.
 SMALLER_CARD_SHARE = 0.94
 _SMALLER_TUNED_CARD_SHARE = 0.9  # with cudnn.benchmark, a timing chooses the workspaces that lay out the cache
 _LARGER_CARD_SHARE = 1.1

@@ -10,14 +10,10 @@ import forking
 import pytest
 from conftest import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("benchmarks/*/README.md")])
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 MODEL = "from torch import nn\nnet = nn.Sequential(nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Conv2d(64, 4, 3))\n"
 TRAIN = "import torch\nfrom model import net\nnet.cuda()(torch.rand(2, 3, 64, 64).cuda()).mean().backward()\n"
-MESSAGE = (
-    "RuntimeError: CUDA out of memory. Tried to allocate 90.00 MiB (GPU 0; 8.00 GiB total capacity; "
-    "7.10 GiB already allocated; 20.00 MiB free; 7.20 GiB reserved in total by PyTorch)"
-)
 TWO_INPUTS = """
     from torch import nn
     class Net(nn.Module):
@@ -36,11 +32,11 @@ LANGUAGE_MODEL = """
             return super().forward(tokens)
 """
 LLAMA = '{"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 2}'
-FILES = {"model.py": MODEL, "train.py": TRAIN, "job.log": MESSAGE, "net.py": TWO_INPUTS, "lm.py": LANGUAGE_MODEL}
+FILES = {"model.py": MODEL, "train.py": TRAIN, "net.py": TWO_INPUTS, "lm.py": LANGUAGE_MODEL}
 LIBRARIES = {"torchvision:": "torchvision", "timm:": "timm", "hf:": "transformers"}
 
 
-TYPED = re.compile(r"^(?:\$ |.*\| )?oomdoc ((?:fit|probe|run|check|explain|gpus)\b.*)\n([✓✗!]?)", re.MULTILINE)
+TYPED = re.compile(r"^(?:\$ )?oomdoc ((?:fit|probe|run|check|explain|gpus)\b.*)\n([✓✗!]?)", re.MULTILINE)
 
 
 def commands_in(page):
@@ -52,10 +48,7 @@ def commands_in(page):
 @pytest.mark.virtual
 @pytest.mark.parametrize("page", [page for page in PAGES if commands_in(page)], ids=lambda page: page.name)
 def test_commands(page, oomdoc, write, tmp_path):
-    shutil.copytree(ROOT / "sample_models", tmp_path / "sample_models")
-    shutil.copy(ROOT / "sample_models/gpt.py", tmp_path)
-    shutil.copy(next((ROOT / "tests/released").glob("probe-*.json")), tmp_path / "record.json")
-    (tmp_path / "baselines").mkdir()
+    shutil.copytree(ROOT / "sample_models", tmp_path, dirs_exist_ok=True)
     for name, content in (FILES | {"my-llama/config.json": LLAMA}).items():
         write(name, content)
     for command, mark in commands_in(page):
@@ -64,7 +57,7 @@ def test_commands(page, oomdoc, write, tmp_path):
                 pytest.importorskip(library)
         if "snapshot.pickle" in command and not (tmp_path / "snapshot.pickle").exists():
             oomdoc("run", "--snapshot", "snapshot.pickle", "train.py")
-        done = oomdoc(*command, input=MESSAGE, libraries=forking.LIBRARIES)
+        done = oomdoc(*command, libraries=forking.LIBRARIES)
         says_no = re.search("^✗", done.stdout, re.MULTILINE) and command[0] != "explain"
         assert done.stdout and done.stdout.startswith(mark), (command, done.stdout, done.stderr)
         assert "Traceback" not in done.stderr, (command, done.stderr)
@@ -73,7 +66,7 @@ def test_commands(page, oomdoc, write, tmp_path):
 
 def test_the_workflow_installs_the_wheel_that_its_page_builds():
     """oomdoc is not on PyPI, so no page may ask for it by name."""
-    page = (ROOT / "docs/ci.md").read_text("utf-8")
+    page = (ROOT / "docs/gate-ci.md").read_text("utf-8")
     folder = re.search(r"^pip wheel --no-deps --wheel-dir (\S+) ", page, re.MULTILINE)[1]
     assert re.search(rf"- run: pip install .*{folder}/oomdoc-\*\.whl$", page, re.MULTILINE)
     assert not [
@@ -83,7 +76,9 @@ def test_the_workflow_installs_the_wheel_that_its_page_builds():
 
 def test_the_python_example(tmp_path):
     (example,) = [
-        code for language, code in BLOCK.findall((ROOT / "docs/python.md").read_text("utf-8")) if language == "python"
+        code
+        for language, code in BLOCK.findall((ROOT / "docs/reference/commands.md").read_text("utf-8"))
+        if language == "python"
     ]
     done = subprocess.run(
         [sys.executable, "-X", "utf8", "-c", example], cwd=tmp_path, capture_output=True, encoding="utf-8"

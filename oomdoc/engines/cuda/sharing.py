@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from oomdoc.record.schema import Process
 from oomdoc.system.units import GIB, MIB
 
-# These are judgements: docs/real-gpus.md states the rules that they make.
+# These are judgements.
 _NOISE_SHARE = 0.02  # of the card: the driver's book-keeping, and readings that are a moment apart
 _LEAST_JOB_BYTES = 384 * MIB  # a remote desktop's daemon holds about 150 MiB; a job's context and tensors, more
 # Of the card: what others may hold before it counts as shared. Those that NVML does not list may be jobs.

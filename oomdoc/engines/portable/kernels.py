@@ -17,7 +17,7 @@ from oomdoc.record.cards import UNLIMITED_BYTES, Card
 from oomdoc.system.units import KIB, MIB
 from oomdoc.trace.allocator import Span
 
-# As in the virtual device's convolution.c. docs/accuracy.md gives the evidence.
+# As in the virtual device's convolution.c. benchmarks/real_gpus/README.md gives the evidence.
 _FEW_CHANNELS = 4
 _NATIVE_GROUP_CHANNELS = 32
 

@@ -1,4 +1,4 @@
-"""The report as one web page that needs no network. docs/html-report.md describes it."""
+"""The report as one web page that needs no network."""
 
 import base64
 import functools

@@ -17,7 +17,7 @@ from oomdoc.trials.run.bystander import Bystander
 from oomdoc.trials.run.mailbox import Mailbox
 from oomdoc.trials.run.processes import CommandProcesses
 
-# These four are judgements, which trade a script's last checkpoint against the user's wait. See docs/output.md.
+# These four are judgements, which trade a script's last checkpoint against the user's wait.
 GRACE_SECONDS = 20  # between a signal and killing a script that ignores it
 REPORT_SECONDS = 20  # and then for its record
 _BULK_WRITE_BYTES = 16 * MIB  # a script that writes this much in one grace period gets another

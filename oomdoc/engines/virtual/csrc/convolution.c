@@ -26,7 +26,7 @@ struct descriptor {
   int64_t engine_index;   /* of the one that a configuration or a plan stands for */
 };
 
-/* On older cards the heuristics ask for gigabytes in float32, which no real run has confirmed. See docs/accuracy.md. */
+/* On older cards the heuristics ask for gigabytes in float32, which no real run has confirmed. */
 enum { FIRST_CHECKED_CAPABILITY = 80 };
 
 int oomdoc_has_convolved; /* read by runtime.py */

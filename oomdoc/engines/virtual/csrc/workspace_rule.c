@@ -13,7 +13,7 @@ static size_t transposed_bytes(const struct tensor *tensor) {
 }
 
 /* Tensor-core kernels want channels last, so cuDNN transposes the tensors into the workspace. The exceptions follow
- * cuDNN's own heuristics and real traces: docs/accuracy.md gives the evidence. */
+ * cuDNN's own heuristics and real traces: benchmarks/real_gpus/README.md gives the evidence. */
 size_t workspace_bytes_by_rule(const struct convolution *convolution) {
   const struct tensor *x = &convolution->x, *w = &convolution->w, *y = &convolution->y;
   int is_float = x->type == FLOAT, is_grouped = w->sides[1] < x->sides[1], is_first_layer = x->sides[1] <= FEW_CHANNELS;
