@@ -101,7 +101,7 @@ def idle_tensors(case: Case) -> Suspect | None:
         f"`{holding.holder}` holds {format_bytes(holding.bytes)} on the GPU {unused}.",
         *holding.place,
         holder=holding.holder,
-        evidence=f"{counted(holding.blocks, 'tensor')}, made at the start.",
+        evidence=f"{counted(holding.blocks, 'tensor')}, made at the start. Reads by a custom kernel cannot be seen.",
         cure=f'Free it with `del {holding.holder}` once it has served, or load it with map_location="cpu".',
         bytes=holding.bytes,
     )

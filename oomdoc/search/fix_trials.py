@@ -110,6 +110,8 @@ class FixTrials:
     def _measured(self, combination: Combination, recommended: bool) -> TriedFix | None:
         runner, script = self._runner, self._script
         on_card, whole = self.on_card(combination), self._whole(combination)
+        if whole.fits and not on_card.fits and whole.allocated_bytes <= self._usable_bytes:
+            on_card = runner.run(self._options(combination))  # a prediction alone must not mark it as too large
         if script and on_card.fits and not self.fits_as_it_is and not runner.is_real:
             on_card, whole = self._followed(combination, script, recommended) or (on_card, whole)
         if script and whole.kind == MODEL and len(combination) == 1:

@@ -122,6 +122,27 @@ def test_a_rare_evaluation_is_reached_or_named(oomdoc, script, test, fits, is_un
     assert (f"train.py:{line})" in done.stdout) == is_unseen
 
 
+@pytest.mark.parametrize(
+    ("table", "lookup"),
+    [
+        ("[4] * 61_234 + [1024] + [4] * 38_765", "table[step]"),
+        ("numpy.array([(4, 1)] * 61_234 + [(1024, 1)] + [(4, 1)] * 38_765)", "int(table[step - 1, 0])"),
+        ("{30_000: 8, 61_234: 1024}", "table.get(step, 4)"),
+    ],
+    ids=["list", "array", "dict"],
+)
+def test_the_largest_entry_of_a_table_that_is_looked_up_by_the_step_is_met(oomdoc, script, table, lookup):
+    script(f"""
+        import numpy
+        table, step = {table}, 0
+        for epoch in range(4):
+            for _ in DataLoader(rows(24_000)):
+                learn(torch.zeros({lookup}, 1))
+                step += 1
+    """)
+    assert "in epoch 3 of 4" in headline(oomdoc("fit", *QUICK, "train.py"))
+
+
 def test_a_list_that_is_emptied_only_once_goes_on_growing(oomdoc, script):
     script("""
         kept = []

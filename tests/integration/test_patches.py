@@ -162,11 +162,27 @@ OWN_SETTING = """
         ({"loss": "(out @ out.T).logsumexp(1).mean() / every"}, "samples interact"),
         ({"loss": "(out - out.mean(0)).square().mean() / every"}, "samples interact"),
         ({"loss": "(out.mean(1) * standard(images.mean((1, 2, 3))).to(device)).mean() / every"}, "samples interact"),
+        ({"loss": "(out - out.mean().item()).square().mean() / every"}, "may depend on the batch"),
+        ({"loss": "(out * out.new_tensor(standard(out.detach().cpu().numpy()))).mean() / every"}, "may depend"),
+        ({"loss": "(print(out.mean().item()) or out).square().mean() / every"}, "logged loss"),
         ({"loss": "(last := out + last.detach()).square().mean() / every"}, "`last` is carried"),
         ({"rate": "batch / 960"}, "learning rate"),
         ({"norm": "nn.BatchNorm2d(256), "}, "BatchNorm"),
     ],
-    ids=["mean", "sum", "undivided penalty", "pairs", "centred", "advantages", "carried", "scaled rate", "BatchNorm"],
+    ids=[
+        "mean",
+        "sum",
+        "undivided penalty",
+        "pairs",
+        "centred",
+        "advantages",
+        "by a number",
+        "by NumPy",
+        "logged",
+        "carried",
+        "scaled rate",
+        "BatchNorm",
+    ],
 )
 def test_a_job_s_own_accumulation_keeps_the_results_only_where_it_is_said_to(script, fixes_of, patched, change, price):
     path = script(OWN_SETTING.format(**{"norm": "", "rate": "0.1", "loss": "out.square().mean() / every", **change}))

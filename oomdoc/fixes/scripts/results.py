@@ -68,7 +68,8 @@ def of_details(before: Training, after: Training) -> Iterator[str]:
         yield BATCH_NORM
     elif before.changes_buffers:
         yield "buffers update more often"
-    if not _has_comparable_terms(before, after) or any(operation.moves_samples for operation in before.graph):
+    may_mix = before.may_pool_outside_torch or any(operation.moves_samples for operation in before.graph)
+    if may_mix or not _has_comparable_terms(before, after):
         yield "its loss may depend on the batch"
     if before.draws_at_random:
         yield OTHER_DRAWS

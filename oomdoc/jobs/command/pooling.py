@@ -1,4 +1,7 @@
-"""Sees whether a script hands a statistic of its batch back to the samples, as in `x - x.mean()`, with no graph."""
+"""Sees whether a script hands a statistic of its batch back to the samples, as in `x - x.mean()`, with no graph.
+
+One that goes by way of NumPy or a Python number cannot be followed, but its way out and back can be seen.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +15,8 @@ from oomdoc.compat.tensors import tree_leaves
 _REDUCTIONS = frozenset(
     "mean sum std var std_mean var_mean max min amax amin median norm quantile logsumexp nanmean".split()  # noqa: SIM905
 )
+_READS = frozenset(["item", "__float__", "tolist", "numpy", "__array__"])
+_UPLOADS = frozenset(["tensor", "as_tensor", "to", "cuda"])
 
 
 class Pooling(TorchFunctionMode):
@@ -21,6 +26,9 @@ class Pooling(TorchFunctionMode):
         super().__init__()
         self.rows = 0  # the samples in a batch
         self.was_seen = False
+        self.may_have_come_back = False  # from outside torch
+        self._is_before_backward = False
+        self._has_left_torch = False
         self._pooled = WeakIdKeyDictionary()  # the statistics of a batch, and what has been made of them
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -29,10 +37,20 @@ class Pooling(TorchFunctionMode):
             self._follow(getattr(function, "__name__", ""), args, kwargs or {}, result)
         return result
 
+    def set_before_backward(self, is_before: bool) -> None:
+        """Only what leaves torch between a forward pass and its backward can come back into the loss."""
+        self._is_before_backward = is_before
+        self._has_left_torch &= is_before
+
     def _follow(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         operands = [value for value in args if isinstance(value, torch.Tensor)]
         results = [value for value in tree_leaves(result) if isinstance(value, torch.Tensor)] if operands else []
         has_statistic = any(operand in self._pooled for operand in operands)
+        if name in _READS:
+            self._has_left_torch |= self._is_before_backward and (has_statistic or any(map(self._is_batch, operands)))
+        elif self._has_left_torch and self._is_batch(result) and result.is_floating_point():
+            is_upload = name == "new_tensor" or (name in _UPLOADS and not (operands and operands[0].is_cuda))
+            self.may_have_come_back |= is_upload or any(isinstance(value, float) for value in args)
         if has_statistic and any(map(self._is_batch, results)):
             self.was_seen = True
         elif has_statistic or (name in _REDUCTIONS and results and self._is_over_batch(args, kwargs)):

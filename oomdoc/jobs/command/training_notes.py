@@ -46,7 +46,12 @@ class TrainingNotes(StepListener):
     def result(self) -> Training:
         loops = self._progress.tracker.seen.loops.values()
         evaluation_steps = sum(loop.all_steps for loop in loops if not loop.is_training)
-        return dataclasses.replace(self._noted, evaluation_steps=evaluation_steps, pools_batch=self._pooling.was_seen)
+        return dataclasses.replace(
+            self._noted,
+            evaluation_steps=evaluation_steps,
+            pools_batch=self._pooling.was_seen,
+            may_pool_outside_torch=self._pooling.may_have_come_back,
+        )
 
     def on_call(self, call: ModelCall) -> None:
         self._pooling.rows = next(iter(self._main_model.input_shapes), (0,))[0] if self._steps < _STEPS else 0
@@ -59,11 +64,13 @@ class TrainingNotes(StepListener):
             self._note(changes_buffers=True)
         if call.wants_gradients and self._main_model.is_it(call.model):
             self._states_at_call = _other_generators()
+            self._pooling.set_before_backward(True)
 
     def before_backward(self, losses: list[torch.Tensor]) -> None:
         if self._states_at_call and self._states_at_call != _other_generators():
             self._note(draws_outside_torch=True)
         self._states_at_call = None
+        self._pooling.set_before_backward(False)
         sizes = self._noted.graph_sizes
         if len(sizes) < _BACKWARDS:
             graph = LossGraph(losses)

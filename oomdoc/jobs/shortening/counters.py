@@ -110,7 +110,7 @@ class Counters:
 
     def read(self, earlier: dict[Path, tuple[int, int]] | None) -> dict[Path, tuple[int, int]]:
         """Each candidate's count and, for a list, its identity. `earlier` is from the start of a whole round."""
-        slots = _search() if self._gains is None else self.slots()
+        slots = reachable_slots() if self._gains is None else self.slots()
         now = {path: (slot.amount, id(slot.value) if slot.is_list else 0) for path, slot in slots.items()}
         if earlier is None:
             return now
@@ -194,7 +194,7 @@ def _running_frames() -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
-def _search() -> dict[Path, Slot]:
+def reachable_slots() -> dict[Path, Slot]:
     """Every integer and list that the running frames reach, nearest first."""
     waiting: collections.deque[tuple[Path, Any, Any]] = collections.deque()
     for frame in _running_frames():

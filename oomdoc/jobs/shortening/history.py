@@ -8,6 +8,7 @@ from typing import NamedTuple
 from oomdoc.jobs.shortening.counters import Counters, Path
 from oomdoc.jobs.shortening.numbers import Comparison
 from oomdoc.jobs.shortening.progress import Pace
+from oomdoc.jobs.shortening.schedules import Schedules
 from oomdoc.system.frames import Place
 from oomdoc.watcher.steps.growth import STEADY_SHARE, STEPS_TO_PROVE_GROWTH
 
@@ -46,6 +47,7 @@ class LoopHistory:
         self.is_within_step = False  # its passes end before the optimizer steps, as over micro-batches
         self.is_shortened = False
         self.lasting_outcomes: set[tuple[Hashable, bool]] = set()  # of tests that were found never to flip
+        self.schedules: Schedules | None = None
         self.has_unread_items = False  # some were left out whose sizes are not known
         self.novel_rounds = 0  # in a row, that had a higher peak or a larger input than any before
         self.rising_rounds = 0  # in a row, after which more memory was held than ever before

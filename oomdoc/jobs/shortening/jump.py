@@ -11,6 +11,7 @@ from oomdoc.jobs.shortening.lists import CyclingList, GrowingList
 from oomdoc.jobs.shortening.numbers import Comparison, ticks_without_flip
 from oomdoc.jobs.shortening.passes import Pass
 from oomdoc.jobs.shortening.progress import Pace, Reading
+from oomdoc.jobs.shortening.schedules import Schedules
 from oomdoc.system import debug
 from oomdoc.watcher.steps.growth import MIN_BYTES_PER_STEP, STEADY_SHARE, STEPS_TO_PROVE_GROWTH
 
@@ -67,6 +68,9 @@ class Jump:
             return
         if pace.steps == 1 and history.length is None and rounds != math.inf:
             rounds = min(rounds, shortener.effort.longest_jump(self._pass.position + rounds))
+        if pace.steps == 1 and shortener.effort.is_whole:
+            history.schedules = history.schedules or Schedules()
+            rounds = min(rounds, history.schedules.rounds_before_next(slots))
         rounds = min(rounds, lists.most_rounds(growing, round_bytes, shortener.room_beside(self._use.peak_bytes)))
         cycling = self._cycling_lists()
         rounds = self._leave_out_items(lists.in_phase(cycling, int(min(rounds, _ANY_ROUNDS))))
