@@ -22,7 +22,6 @@ class Baseline:
     """A saved record that `check` can repeat, and the folders in which its code was found."""
 
     record: Record
-    options: Options
     folder: Path  # that holds the file
     root: Path  # that the record's paths start from
     working_folders: tuple[Path, ...]  # where the command may have been run, the likeliest first
@@ -43,7 +42,7 @@ def load_baseline(path: Path) -> Baseline:
     if where in LIBRARIES:
         configs = {"hf": ["config.json"], "diffusers": ["config.json", "model_index.json"]}.get(where, [])
         homes = [candidate for candidate in nearby if _holds_any(candidate / name, configs)]
-        return Baseline(record, options, folder, folder, tuple(homes[:1] or [here]))
+        return Baseline(record, folder, folder, tuple(homes[:1] or [here]))
     for root in nearby:
         files = (root / options.target, root / where)
         if file := next(filter(os.path.isfile, files), None):
@@ -52,14 +51,14 @@ def load_baseline(path: Path) -> Baseline:
             shared = [parent for parent in above if parent in nearby]
             working_folders = tuple(dict.fromkeys([here, *shared[:1], root, *filter(_is_repository, above), home]))
             note = f"There is no {where} beside the baseline, so {relative_path(file, here)} was measured."
-            return Baseline(record, options, folder, root, working_folders, (note,) if root != folder else ())
+            return Baseline(record, folder, root, working_folders, (note,) if root != folder else ())
     if not name or where.endswith(".py") or not all(part.isidentifier() for part in where.split(".")):
         raise UsageError(
             f"Its model, {where}, is not there: the path starts from the baseline's folder. "
             "If either has moved, record the baseline again with `oomdoc probe MODEL --json FILE`."
         )
     homes = [candidate for candidate in nearby if _holds_module(candidate, where)]
-    return Baseline(record, options, folder, folder, tuple(homes[:1] or [here]))
+    return Baseline(record, folder, folder, tuple(homes[:1] or [here]))
 
 
 def _script_baseline(record: Record, options: Options, folder: Path, nearby: tuple[Path, ...]) -> Baseline:
@@ -82,7 +81,7 @@ def _script_baseline(record: Record, options: Options, folder: Path, nearby: tup
         )
     root = roots[0]
     note = f"Its paths do not start from its own folder, so they were taken from {relative_path(root, Path.cwd())}."
-    return Baseline(record, options, folder, root, ((root / home).resolve(),), (note,) if root != folder else ())
+    return Baseline(record, folder, root, ((root / home).resolve(),), (note,) if root != folder else ())
 
 
 def _options_of(record: Record) -> Options:

@@ -109,7 +109,7 @@ def _require_engine(record: Record) -> None:
         raise MeasureError(f"It was recorded on the virtual GPU, and only that can check it. {obstacle}")
 
 
-def _measure(baseline: Baseline, options: Options, listener: Listener, earlier: Coverage | None = None) -> Record:
+def _measure(baseline: Baseline, options: Options, listener: Listener, earlier: Coverage | None) -> Record:
     """Run the command in each of the baseline's working folders in turn, until no file is missing.
 
     A probe's baseline does not say where it ran, which matters to a model that opens files by relative paths.

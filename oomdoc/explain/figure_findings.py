@@ -28,7 +28,7 @@ _ABSURD_REQUEST_BYTES = 1024 * TIB  # too large for the exact figure to be of in
 _MAX_LISTED_PROCESSES = 3  # a bound on the report's size
 
 
-class _Suspect(NamedTuple):
+class _OtherHolder(NamedTuple):
     """Something other than the job's tensors that held part of the card."""
 
     held_bytes: int
@@ -98,16 +98,14 @@ def _large_holders(card: Card, advice: Advice, message: Message, room_bytes: int
     """Give a finding for each of the cache, other processes and other libraries that held much, the largest first."""
     would_cache_do = card.cache_bytes + room_bytes >= card.requested_bytes
     own_context_bytes = USUAL_CONTEXT_BYTES if card.process_bytes is None else 0
-    suspects = [
-        _Suspect(card.cache_bytes if would_cache_do else 0, FRAGMENTED_SHARE, _fragmented(card, advice, message)),
-        _Suspect(card.outside_bytes - own_context_bytes, _CULPRIT_SHARE, _shared(card, advice)),
-        _Suspect(card.non_torch_bytes - USUAL_CONTEXT_BYTES, _CULPRIT_SHARE, _non_torch(card, advice)),
+    holders = [
+        _OtherHolder(card.cache_bytes if would_cache_do else 0, FRAGMENTED_SHARE, _fragmented(card, advice, message)),
+        _OtherHolder(card.outside_bytes - own_context_bytes, _CULPRIT_SHARE, _shared(card, advice)),
+        _OtherHolder(card.non_torch_bytes - USUAL_CONTEXT_BYTES, _CULPRIT_SHARE, _non_torch(card, advice)),
     ]
-    suspects.sort(key=lambda suspect: -suspect.held_bytes)
+    holders.sort(key=lambda holder: -holder.held_bytes)
     return [
-        suspect.finding
-        for suspect in suspects
-        if suspect.held_bytes >= leniency * suspect.least_share * card.total_bytes
+        holder.finding for holder in holders if holder.held_bytes >= leniency * holder.least_share * card.total_bytes
     ]
 
 

@@ -11,6 +11,7 @@ from oomdoc.explain.programs import program_in_log
 from oomdoc.explain.servers.dialects import DIALECTS
 from oomdoc.explain.stages import stage_of
 from oomdoc.explain.surroundings import Surroundings
+from oomdoc.findings.wording import joined
 from oomdoc.messages.formats import ANY_EXCEPTION, MENTION
 from oomdoc.messages.reading import Message
 from oomdoc.messages.reasons import REASONS, SERVER_RAM_CURE
@@ -89,7 +90,7 @@ def explain_message(message: Message, around: Surroundings) -> Record:
         findings = findings_from_figures(card, advice, message) if card else [_without_card(message, advice)]
     first, *rest = findings
     if advice.from_log and first.kind in _GPU_MEMORY_KINDS and message.format.reason != "vllm_profile":
-        first = replace(first, evidence=" ".join(filter(None, [advice.from_log, first.evidence])))
+        first = replace(first, evidence=joined(advice.from_log, first.evidence))
     described = [
         f"{program} message" if program else "A message",
         f"line {message.line_number:,} of the input" if message.line_number > 1 else None,

@@ -11,7 +11,7 @@ from oomdoc.trace.timeline import fullest_moments, timeline_of
 # Both are judgements, which trade a chart's detail against the record's size. With more phases, none is marked.
 _TIMELINE_POINTS = 400
 _MAX_PHASES = 60
-_STEP_STAGES = ("forward", "backward", "optimizer")
+STEP_STAGES = ("forward", "backward", "optimizer")
 # A stack shows when a tensor was made, not what it is for, so these are not the categories of a measured run.
 _CATEGORIES = {"forward": "forward", "backward": "backward", "optimizer": "optimizer step", "loading": "loading"}
 
@@ -60,7 +60,7 @@ class Origins:
         starts: list[PhaseStart] = []
         for block in self.ledger.allocations:
             stage = self.of(block).stage
-            if stage in _STEP_STAGES and stage and (not starts or starts[-1].name != stage):
+            if stage in STEP_STAGES and stage and (not starts or starts[-1].name != stage):
                 starts.append(PhaseStart(stage, block.born))
         return starts
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from oomdoc.explain.advice import pytorch_advice
-from oomdoc.explain.origins import Origins, SourceLine
+from oomdoc.explain.origins import STEP_STAGES, Origins, SourceLine
 from oomdoc.explain.snapshots import DeviceHistory
 from oomdoc.findings.fragmentation import finding_for
 from oomdoc.record.schema import Category, Device, Failure, Finding, LineUse, Peak, PhaseStart, Record, TensorUse
@@ -105,7 +105,7 @@ def _phase_at(origins: Origins, moment: int) -> str | None:
     allocations = origins.ledger.allocations
     count = bisect.bisect_right(allocations, moment, key=lambda block: block.born)
     stage = origins.of(allocations[count - 1]).stage if count else None
-    return stage if stage in ("forward", "backward", "optimizer") else None
+    return stage if stage in STEP_STAGES else None
 
 
 def _lines(origins: Origins, live: list[Block]) -> tuple[LineUse, ...]:

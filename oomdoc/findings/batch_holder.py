@@ -4,7 +4,7 @@ import math
 import re
 
 from oomdoc.findings import kept_graphs, line_holder, requests
-from oomdoc.findings.shares import Share
+from oomdoc.findings.shares import RESULT_CATEGORIES, Share
 from oomdoc.findings.wording import joined, longest_side, referral
 from oomdoc.record.schema import TRIAL, Finding
 from oomdoc.system.units import Shape, counted, format_bytes, format_shape
@@ -14,7 +14,6 @@ from oomdoc.watcher.evidence import LossUse
 from oomdoc.watcher.steps.phases import BACKWARD
 
 _NAMED_BATCH = re.compile(r"batch|^bs$|^bsz$", re.IGNORECASE)
-_RESULTS = ("activations", "temporaries", "kept")
 _DWARFING_FACTOR = 8  # times the largest result of a layer. A judgement: joining a few of those makes less
 _MANY_ITEMS = 2048  # two shorter sides that are equal may be a batch and a layer's width. A judgement
 _PICTURE_RANK = 4  # batch × channels × height × width
@@ -43,7 +42,7 @@ def _input_of(share: Share, case: Case) -> Shape | None:
 def _one_line(share: Share, case: Case) -> Finding | None:
     """Report a line whose own tensors are most of the results, and dwarf the layers', as those of all pairs do."""
     trace = case.fullest.trace  # since the model's output may be gone by now
-    results = (life for life in (trace.lives if trace else share.lives) if life.category in _RESULTS)
+    results = (life for life in (trace.lives if trace else share.lives) if life.category in RESULT_CATEGORIES)
     layer_bytes = max((life.bytes for life in results if life.is_of_torchs_layer), default=0)
     huge = [life for life in share.lives if life.bytes > _DWARFING_FACTOR * layer_bytes]
     place = Share(share.holder, huge).place

@@ -1,4 +1,4 @@
-"""The one list of findings, for `probe`, `fit` and `run` alike.
+"""The list of findings, for `probe`, `fit` and `run` alike.
 
 To add a finding, write a function from a `Case` to a `Suspect` or None, and list it in `_DETECTORS`.
 CONTRIBUTING.md has the steps.

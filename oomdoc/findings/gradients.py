@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from oomdoc.findings.shares import RESULT_CATEGORIES
 from oomdoc.findings.suspect import NOTABLE_SHARE, Suspect
 from oomdoc.record.schema import Finding
 from oomdoc.system.units import MIB, counted, first_few, format_bytes
@@ -10,8 +11,6 @@ from oomdoc.trace.lives import Life, Trace, peak_of
 from oomdoc.watcher.case import Case
 from oomdoc.watcher.observations import MIN_NEEDLESS_BYTES, ForwardSite, NeedlessGraph, Observations
 from oomdoc.watcher.steps.phases import FORWARD
-
-_RESULTS = ("activations", "temporaries", "kept")
 
 
 def unused_passes(case: Case) -> list[tuple[int, ForwardSite]]:
@@ -38,7 +37,7 @@ def _was_never_used(site: ForwardSite, case: Case) -> bool:
 
 
 def grad_in_eval(case: Case) -> Suspect | None:
-    """A call's backward may be still to come when memory runs out, so the whole job decides."""
+    """Report a forward pass that no backward uses. The whole job decides, since one may come after the failure."""
     later_sites = case.whole.seen.forward_sites.values() if case.whole else ()
     used = {site.lines for site in later_sites if site.used_by_backward}
     unused = unused_passes(case.fullest) or [pair for pair in unused_passes(case) if pair[1].lines not in used]
@@ -48,7 +47,7 @@ def grad_in_eval(case: Case) -> Suspect | None:
     stacks = {one.lines for _, one in unused}
 
     def is_saved(life: Life) -> bool:
-        return life.phase == FORWARD and life.category in _RESULTS and any(map(life.origin.is_under, stacks))
+        return life.phase == FORWARD and life.category in RESULT_CATEGORIES and any(map(life.origin.is_under, stacks))
 
     finding = Finding(
         "grad_in_eval",
@@ -72,7 +71,10 @@ def _expects_no_backward(site: ForwardSite, seen: Observations, has_finished: bo
 
 
 def needless_graph(case: Case) -> Suspect | None:
-    """Weights may be stepped by hand, which shows only in a step that ends. So the whole job decides, if it has one."""
+    """Report gradients that no optimizer uses.
+
+    Weights may be stepped by hand, which shows only in a step that ends. So the whole job decides, if it has one.
+    """
     source = case.fullest if case.fullest.seen.training_steps else case
     graph = source.seen.needless_graph
     if not graph or graph.bytes < max(MIN_NEEDLESS_BYTES, NOTABLE_SHARE * source.peak.allocated_bytes):

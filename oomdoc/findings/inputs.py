@@ -19,9 +19,8 @@ from oomdoc.watcher.steps.phases import FORWARD, OPTIMIZER
 
 # All of these are judgements.
 _SAFE_SHARE = 0.7  # of the room beside the resting memory. The rest is a margin for the cache
-_NEARLY_LINEAR = (
-    1.2  # times what the pixels predict. A spike that took more shows that memory grows faster than they do
-)
+# Times what the pixels predict. A spike that took more shows that memory grows faster than they do.
+_NEARLY_LINEAR = 1.2
 _SIDE_MULTIPLE = 32  # pixels: a suggested side is rounded down to what most image models take
 _TELLING_SIDE = 64  # a smaller one divides a request by chance
 _LASTING_STEPS = 3  # in a row at a larger size, for that to be no spike

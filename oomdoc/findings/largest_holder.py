@@ -37,9 +37,9 @@ def largest_holder(case: Case, trace: Trace, experiment: Experiment, is_proof: b
 
 
 def _reason_among(shares: list[Share], case: Case, trace: Trace, experiment: Experiment) -> Share:
-    """The largest, unless it is what every job has and a more particular one could make the room.
+    """Choose the holder to blame: the largest, unless shrinking a more particular one could make the room.
 
-    The state is passed over for any such, and the batch for one of at least half its size.
+    The model's state gives way to any such holder, and the batch to one of at least half its size.
     """
     besides_state = [share for share in shares if share.holder != STATE]
     if not besides_state:

@@ -14,14 +14,13 @@ from oomdoc.system.units import first_few, format_bytes
 from oomdoc.trace import what_if
 from oomdoc.trace.lives import STAND_IN
 from oomdoc.watcher.case import Case
-from oomdoc.watcher.observations import Cycle, Holding, Loop
+from oomdoc.watcher.observations import MIN_COLLECTION_TENSORS, Cycle, Holding, Loop
 from oomdoc.watcher.steps.growth import MIN_GROWTH_BYTES, Growth, growth_of
 from oomdoc.watcher.steps.leaks import Leak, leak_in
 
 _LEAST_STEPS = 3  # in which `has_risen` can see growth
 # The rest are judgements.
 _VIEW_SHARE = 0.5  # of the memory that it pins. A view that shows less would be worth cloning
-_LEAST_COLLECTION = 3  # tensors. A holder with fewer grows by replacing them with larger ones
 _NAMED_CACHE = re.compile(r"cache|kv|past_key", re.IGNORECASE)
 _PLATEAU_SHARE = 0.9  # of its highest level, at which memory that has stopped growing still stands
 
@@ -38,9 +37,10 @@ def leak(case: Case) -> Suspect | None:
     later = _reported_leak(case.whole) if case.whole else None
     holdings = _holdings_of(found, later)
     origins = {origin for holding in holdings for origin in holding.origins}
-    replaced = {origin for one in holdings if one.blocks < _LEAST_COLLECTION for origin in one.origins}
+    # A holder of only a few tensors grows by replacing them with larger ones.
+    replaced = {origin for one in holdings if one.blocks < MIN_COLLECTION_TENSORS for origin in one.origins}
     is_collected = case.whole and _is_on_purpose(case.whole, found.holding, found.loop)
-    is_slight = case.ran_out and not found.holding.holder and _is_aside(case, found.growth)
+    is_slight = not found.holding.holder and _is_aside(case, found.growth)
     return Suspect(
         _with_others(_leak_finding(source, found, is_aside=False), holdings, source),
         lambda trace: what_if.at_first_size(what_if.until_replaced(trace, origins), replaced),
@@ -59,7 +59,7 @@ def _holdings_of(found: Leak, later: Leak | None) -> list[Holding]:
 def _with_others(finding: Finding, holdings: list[Holding], case: Case) -> Finding:
     """Name the other holders too, since the test takes away the memory of all."""
     first = holdings[0]
-    stored = (one for one in holdings if one.stored_by and one.blocks >= _LEAST_COLLECTION)
+    stored = (one for one in holdings if one.stored_by and one.blocks >= MIN_COLLECTION_TENSORS)
     others = {one.holder: one for one in stored if one.holder != first.holder}
     if not others or not finding.holder:
         return finding
@@ -115,7 +115,7 @@ def _reported_leak(case: Case) -> Leak | None:
             continue
         if seen.last_resting_bytes < growth.first.low_bytes + growth.total_bytes / 2:
             continue  # it was released after the loop
-        found = leak_in(seen, loop, growth, case.ran_out, is_minor=case.ran_out and _is_aside(case, growth))
+        found = leak_in(seen, loop, growth, case.ran_out, is_minor=_is_aside(case, growth))
         if found and (case.ran_out or not _is_on_purpose(case, found.holding, loop)):
             return found
     return None

@@ -12,7 +12,7 @@ from oomdoc.watcher.observations import SpareModel
 
 def model_copies(case: Case) -> Suspect | None:
     spares = [spare for spare in case.seen.spare_models if not _is_in_use(spare, case)]
-    if case.fullest.seen.idle:  # which describes a checkpoint that was left there better
+    if case.fullest.seen.idle:  # `idle_tensors` describes a loaded checkpoint better
         spares = [spare for spare in spares if not (spare.is_loaded and spare.holder)]
     total_bytes = sum(spare.bytes for spare in spares)
     if not spares or total_bytes < NOTABLE_SHARE * case.needed_bytes:
@@ -65,7 +65,7 @@ def _cure_for(spare: SpareModel) -> str:
 
 def _described(spare: SpareModel) -> str:
     if not spare.holder:
-        return f"the copy that line {spare.place[1]} was {'loading' if spare.is_loaded else 'making'}"
+        return f"the copy that line {spare.place.line} was {'loading' if spare.is_loaded else 'making'}"
     if spare.original:
         return f"`{spare.holder}` (a copy of `{spare.original}`)"
     return f"`{spare.holder}` (an earlier model)"
@@ -91,7 +91,7 @@ def stale_result(case: Case) -> Suspect | None:
 
 
 def idle_tensors(case: Case) -> Suspect | None:
-    """A tensor's turn may be still to come when memory runs out, so the whole job decides."""
+    """Report tensors that no step uses. The whole job decides, since one's turn may come after the failure."""
     if not case.fullest.seen.idle:
         return None
     holding = max(case.fullest.seen.idle, key=lambda idle: idle.bytes)

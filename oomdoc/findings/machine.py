@@ -1,4 +1,4 @@
-"""What a real machine's own ways mean for a job: other processes, unified or withheld memory, spilling into RAM."""
+"""Findings and notes about a real machine: other processes, unified or withheld memory, and spilling into RAM."""
 
 import dataclasses
 

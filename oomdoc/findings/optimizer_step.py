@@ -13,7 +13,7 @@ from oomdoc.watcher.case import Case
 def optimizer_step(case: Case) -> Suspect | None:
     trace = case.fullest.trace
     temporaries = list(filter(_is_temporary, trace.lives)) if trace and case.ran_out else []
-    if not trace or not temporaries:
+    if not temporaries:
         return None
     size_bytes = peak_of(temporaries)
     place = Counter(life.origin.place for life in temporaries).most_common(1)[0][0]

@@ -13,6 +13,7 @@ MIRRORS = "mirrors"  # a category: one tensor for each weight, as an optimizer o
 _MIRRORED_SHARE = 0.9  # of their bytes that must match. A judgement
 _WIDTH_RATIOS = (0.5, 1, 2)  # between dtypes
 STATE_CATEGORIES = ("parameters", "buffers", "gradients", "optimizer")
+RESULT_CATEGORIES = ("activations", "temporaries", "kept")
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ def weighed(suspects: list[Suspect], case: Case) -> list[Finding]:
 
 
 class _Weighing:
+    """Tests every suspect as it is made. `weighed` makes one, and calls `findings` once."""
+
     def __init__(self, suspects: list[Suspect], case: Case) -> None:
         assert case.trace
         self._case = case

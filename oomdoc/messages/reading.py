@@ -145,7 +145,7 @@ class _Stream:
         return bisect.bisect_right(self.offsets, offset) - 1
 
     def _message(self, wording: Format, figures: dict[str, int], body: str, first: int, last: int) -> Message:
-        processes = (Process(int(pid), _bytes_of(amount)) for pid, amount in _PROCESS.findall(body))
+        processes = (Process(int(pid), _amount_bytes(amount)) for pid, amount in _PROCESS.findall(body))
         device = _DEVICE.search(body[:_MAX_FIGURE_GAP_CHARACTERS])
         text = " ".join(self.texts[first : last + 1])
         return Message(
@@ -200,10 +200,10 @@ def _believable(figures: dict[str, int]) -> dict[str, int]:
 
 def _bytes_in(match: re.Match[str]) -> int:
     """Read the one amount that a match's groups hold. Its unit may stand apart from its number."""
-    return _bytes_of("".join(filter(None, match.groups())))
+    return _amount_bytes("".join(filter(None, match.groups())))
 
 
-def _bytes_of(amount: str) -> int:
+def _amount_bytes(amount: str) -> int:
     """Read an amount such as `1.5gib`. Every program here means powers of 1024, whether it writes GB or GiB."""
     number = amount.rstrip("kmgtpeibys")
     unit = amount[len(number) :][:1] or "b"

@@ -1,4 +1,4 @@
-"""Errors that are the user's to see. Each carries its exit code and is caught once, in cli/commands.py."""
+"""Errors that are the user's to see. Each carries the exit code with which cli/commands.py ends."""
 
 from typing import TypeVar
 

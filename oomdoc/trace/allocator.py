@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from oomdoc.system.units import MIB
-from oomdoc.trace.ledger import BLOCK_ROUNDING_BYTES, rounded
+from oomdoc.trace.ledger import BLOCK_ROUNDING_BYTES, SMALL_REQUEST_BYTES, rounded
 
 # These sizes are torch's own, each with the name that it has there.
-_SMALL_REQUEST_BYTES = MIB  # kSmallSize
-_SMALL_SEGMENT_BYTES = 2 * MIB  # kSmallBuffer
+SMALL_SEGMENT_BYTES = 2 * MIB  # kSmallBuffer
 _SHARED_SEGMENT_BYTES = 20 * MIB  # kLargeBuffer: shared by the requests under _OWN_SEGMENT_BYTES
 _OWN_SEGMENT_BYTES = 10 * MIB  # kMinLargeAlloc
 _DRIVER_PAGE_BYTES = 2 * MIB  # kRoundLarge
@@ -54,7 +53,7 @@ class Pool:
 
     @property
     def page_bytes(self) -> int:
-        return _SMALL_SEGMENT_BYTES if self.is_small else _SHARED_SEGMENT_BYTES
+        return SMALL_SEGMENT_BYTES if self.is_small else _SHARED_SEGMENT_BYTES
 
     def add(self, span: Span) -> None:
         if span.is_mapped:
@@ -100,7 +99,7 @@ class Allocator:
     def allocate(self, requested_bytes: int) -> Span | None:
         """Take a span for a request. Returns None if it does not fit, even after the cache is freed."""
         size = rounded(requested_bytes)
-        pool = self._small if size <= _SMALL_REQUEST_BYTES else self._large
+        pool = self._small if size <= SMALL_REQUEST_BYTES else self._large
         grow = self._expand if self.is_expandable else self._add_segment
         span = self._best_fit(pool, size) or grow(pool, size)
         if not span:
@@ -110,7 +109,7 @@ class Allocator:
             if not span:
                 return None
         pool.remove(span)
-        least_rest_bytes = BLOCK_ROUNDING_BYTES if pool.is_small or self.is_expandable else _SMALL_REQUEST_BYTES + 1
+        least_rest_bytes = BLOCK_ROUNDING_BYTES if pool.is_small or self.is_expandable else SMALL_REQUEST_BYTES + 1
         if span.bytes - size >= least_rest_bytes:
             pool.add(_split(span, size))
         span.requested_bytes = requested_bytes

@@ -14,13 +14,22 @@ from oomdoc.system.units import MIB
 Span = tuple[int, int]  # start and end address
 
 BLOCK_ROUNDING_BYTES = 512  # kMinBlockSize, in torch
-_SMALL_BLOCK_BYTES = MIB  # kSmallSize, in torch
+SMALL_REQUEST_BYTES = MIB  # kSmallSize, in torch
 _SEGMENT_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 
 
 def rounded(requested_bytes: int) -> int:
     """A request's size as the allocator rounds it up."""
     return -(-requested_bytes // BLOCK_ROUNDING_BYTES) * BLOCK_ROUNDING_BYTES
+
+
+def levels_of(lifetimes: Iterable[tuple[int, int, int]], end: int) -> list[int]:
+    """The bytes in use after each moment from -1 to `end`, given each block's birth, death and size."""
+    changes = [0] * (end + 2)
+    for born, died, size_bytes in lifetimes:
+        changes[born + 1] += size_bytes
+        changes[died + 1] -= size_bytes
+    return list(itertools.accumulate(changes))
 
 
 @dataclass(slots=True, eq=False)
@@ -97,11 +106,7 @@ class Ledger:
                 address += final["size"]
 
     def _allocated_by_moment(self) -> list[int]:
-        changes = [0] * (self.end + 2)
-        for block in self.blocks:
-            changes[block.born + 1] += block.bytes
-            changes[block.died + 1] -= block.bytes
-        return list(itertools.accumulate(changes[:-1]))
+        return levels_of(((block.born, block.died, block.bytes) for block in self.blocks), self.end)[:-1]
 
     def _reserved_by_moment(self) -> list[int]:
         changes = [_SEGMENT_SIGNS.get(event["action"], 0) * event.get("size", 0) for event in self.events]
@@ -174,7 +179,7 @@ class Ledger:
             return sizes
         for span, blocks in self.layout_at(moment):
             for block, gap in zip(blocks, gaps(span, blocks)[1:], strict=True):
-                if block.bytes > _SMALL_BLOCK_BYTES and 0 < gap <= _SMALL_BLOCK_BYTES:
+                if block.bytes > SMALL_REQUEST_BYTES and 0 < gap <= SMALL_REQUEST_BYTES:
                     sizes[block] += gap
         return sizes
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from oomdoc.system.frames import Place
 from oomdoc.system.units import Shape
+from oomdoc.trace.ledger import Block, levels_of
 
 # Categories that only a trace has.
 OPTIONAL_WORKSPACE = "optional workspace"  # the job goes on without it if it does not fit
@@ -27,7 +28,7 @@ class Origin(NamedTuple):
         return bool(outer_lines) and self.lines[-len(outer_lines) :] == outer_lines
 
 
-Shares = Mapping[Origin, float]  # for some blocks: what part they are of all the live bytes from each origin
+OriginShares = Mapping[Origin, float]  # for some blocks: what part they are of all the live bytes from each origin
 
 
 class Life(NamedTuple):
@@ -74,7 +75,8 @@ class Trace:
     @functools.cached_property
     def levels(self) -> list[int]:
         """The bytes of tensors after each moment, from moment -1."""
-        return levels_of(self.lives, self.end)
+        needed = (life for life in self.lives if life.category != OPTIONAL_WORKSPACE)
+        return levels_of(((life.born, life.died, life.bytes) for life in needed), self.end)
 
     @property
     def peak_bytes(self) -> int:
@@ -108,17 +110,8 @@ class Trace:
         return {life.step: life.born for life in reversed(self.lives)}
 
 
-def levels_of(lives: Iterable[Life], end: int) -> list[int]:
-    changes = [0] * (end + 2)
-    for life in lives:
-        if life.category != OPTIONAL_WORKSPACE:
-            changes[life.born + 1] += life.bytes
-            changes[life.died + 1] -= life.bytes
-    return list(itertools.accumulate(changes))
-
-
-def bytes_of(lives: Iterable[Life]) -> int:
-    return sum(life.bytes for life in lives)
+def bytes_of(blocks: Iterable[Life | Block]) -> int:
+    return sum(block.bytes for block in blocks)
 
 
 def peak_of(lives: Iterable[Life]) -> int:

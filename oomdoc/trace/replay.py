@@ -4,15 +4,12 @@ import itertools
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from oomdoc.system.units import MIB
-from oomdoc.trace.allocator import Allocator, Span
-from oomdoc.trace.ledger import Block, Ledger, rounded
+from oomdoc.trace.allocator import SMALL_SEGMENT_BYTES, Allocator, Span
+from oomdoc.trace.ledger import SMALL_REQUEST_BYTES, Block, Ledger, levels_of, rounded
 from oomdoc.trace.lives import OPTIONAL_WORKSPACE, Trace
 
 # What a step does. _TRY allocates a workspace and frees it at once, and goes on if it does not fit.
 _GIVE_BACK, _TAKE, _TRY, _EMPTY_CACHE = range(4)
-_SMALL_BYTES = MIB  # kSmallSize, in torch
-_SMALL_SEGMENT_BYTES = 2 * MIB  # kSmallBuffer, in torch
 _RELEASES = ("segment_free", "segment_unmap")
 _PRECISION_SHARE = 0.005  # of the need, where its bisection stops. A judgement: each halving costs a whole replay
 
@@ -93,7 +90,7 @@ class Replay:
         """The least that the allocator can do with, given an amount that was enough."""
         low = self.tensor_bytes
         high = enough_bytes
-        while high - low > max(_PRECISION_SHARE * high, _SMALL_SEGMENT_BYTES):
+        while high - low > max(_PRECISION_SHARE * high, SMALL_SEGMENT_BYTES):
             middle = (low + high) // 2
             reserved_bytes = self.reserved_within(middle)
             if reserved_bytes is None:
@@ -104,20 +101,19 @@ class Replay:
 
 
 def _replay_of(requests: Iterable[_Request], end: int, emptied: Iterable[int], is_expandable: bool) -> Replay:
-    # A change to a trace may free a block at the moment of a request, and then means that it goes first.
+    # At the same moment, frees sort before requests: a changed trace may free a block just as the next is asked for.
     steps = [(moment, _EMPTY_CACHE, 0, 0) for moment in emptied if moment < end]
-    small_changes = [0] * (end + 2)  # in bytes, from moment -1
+    small = []
     for number, (born, died, size, is_optional) in enumerate(requests):
-        if size <= _SMALL_BYTES:
-            small_changes[born + 1] += rounded(size)
-            small_changes[died + 1] -= rounded(size)
+        if size <= SMALL_REQUEST_BYTES:
+            small.append((born, died, rounded(size)))
         elif is_optional:
             steps.append((born, _TRY, number, size))
         else:
             steps.append((born, _TAKE, number, size))
             steps.append((died, _GIVE_BACK, number, size))
-    small_segments = -(-max(itertools.accumulate(small_changes)) // _SMALL_SEGMENT_BYTES)
-    return Replay(tuple(sorted(steps)), small_segments * _SMALL_SEGMENT_BYTES, is_expandable)
+    small_segments = -(-max(levels_of(small, end)) // SMALL_SEGMENT_BYTES)
+    return Replay(tuple(sorted(steps)), small_segments * SMALL_SEGMENT_BYTES, is_expandable)
 
 
 def emptyings(ledger: Ledger, usable_bytes: int) -> list[int]:

@@ -13,7 +13,7 @@ from oomdoc.trace.replay import Replay
 _MARGINS = {"cuda": (0.0, 0), "virtual": (0.11, 64 * MIB), "portable": (0.2, 0)}
 
 # Shares of what the allocator can get. A real card may give it less, or place its blocks otherwise.
-# All were chosen on 131 published runs near a card's limit: see "The close call" in docs/reference/accuracy.md.
+# All were chosen on published runs near a card's limit: see "The close call" in docs/reference/accuracy.md.
 SMALLER_CARD_SHARE = 0.94
 _SMALLER_TUNED_CARD_SHARE = 0.9  # with cudnn.benchmark, a timing chooses the workspaces that lay out the cache
 _LARGER_CARD_SHARE = 1.1

@@ -5,7 +5,7 @@ import dataclasses
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 
-from oomdoc.trace.lives import OPTIONAL_WORKSPACE, STAND_IN, Life, Origin, Shares, Trace
+from oomdoc.trace.lives import OPTIONAL_WORKSPACE, STAND_IN, Life, Origin, OriginShares, Trace
 
 Choice = Callable[[Life], bool]
 
@@ -28,7 +28,7 @@ def without(trace: Trace, is_chosen: Choice) -> Trace:
     return trace.with_lives(life for life in trace.lives if not is_chosen(life))
 
 
-def without_shares(trace: Trace, shares: Shares) -> Trace:
+def without_shares(trace: Trace, shares: OriginShares) -> Trace:
     """Take some blocks off the card. Where their line made others too, those keep their part."""
     return scaled(trace, lambda life: 1 - shares.get(life.origin, 0))
 
@@ -78,7 +78,7 @@ def until_replaced(trace: Trace, origins: Collection[Origin]) -> Trace:
     return _alive_at_all(trace, lives)
 
 
-def without_earlier(trace: Trace, shares: Shares) -> Trace:
+def without_earlier(trace: Trace, shares: OriginShares) -> Trace:
     """Take away what has served. A line that makes one after another, as for folds, still has its latest."""
     turns: dict[Origin, set[int]] = defaultdict(set)
     for life in trace.lives:

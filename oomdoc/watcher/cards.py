@@ -9,12 +9,11 @@ from oomdoc.compat import cuda
 from oomdoc.engines.meter import Meter
 from oomdoc.watcher.attribution.breakdown import breakdown
 from oomdoc.watcher.attribution.history import History
-from oomdoc.watcher.attribution.recorder import Label, Mark, Owned, Recorder
+from oomdoc.watcher.attribution.recorder import MAX_MARKS, Label, Mark, Owned, Recorder
 from oomdoc.watcher.evidence import Breakdown
 from oomdoc.watcher.steps.phases import BACKWARD, FORWARD, INFERENCE, SETUP
 
 # These are judgements that bound what is kept for each card in a long job.
-_MAX_MARKS = 20_000
 _MAX_LABELS = 1000  # of inputs and gradients
 _MAX_STATE_LABELS = 48
 _SHORT_LIVED = ("inputs", "gradients")
@@ -36,7 +35,7 @@ class _Card:
 
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
-        self.marks = deque([Mark(0, SETUP, 0)], maxlen=_MAX_MARKS)
+        self.marks = deque([Mark(0, SETUP, 0)], maxlen=MAX_MARKS)
         self.labels: deque[Label] = deque(maxlen=_MAX_LABELS)
         self.state_labels: deque[Label] = deque(maxlen=_MAX_STATE_LABELS)
         # The peaks are kept here, since the script may reset the allocator's.

@@ -24,6 +24,7 @@ from oomdoc.watcher.case import Case, OtherRanks
 from oomdoc.watcher.evidence import Breakdown
 from oomdoc.watcher.failed_request import fatal_request
 from oomdoc.watcher.holders.collector import collector_paused
+from oomdoc.watcher.holders.owners import MIN_HOLDER_SHARE
 from oomdoc.watcher.need import Need
 from oomdoc.watcher.observations import Observations
 from oomdoc.watcher.steps.phases import SETUP
@@ -31,14 +32,13 @@ from oomdoc.watcher.watcher import Watcher
 
 _MANY_FFT_PLANS = 100  # a job with fixed shapes makes a handful
 _MAX_COMMAND_CHARACTERS = 60  # so that it fits on a line of the report
-_NOTABLE_HOLDER_SHARE = 0.01  # of the peak, as in holders/owners.py
 _MAX_SHOWN = 3  # operands of a failure, and tensors that were larger than usual. Chosen to keep the report short
 
 
 class WatchedSpan:
     """A part of a run that gets a record of its own, as a `watch()` block under `run` does.
 
-    `Session.start_stretch` makes one as the block begins. It is passed to `conclude` for the block's record, and
+    `Session.start_span` makes one as the block begins. It is passed to `conclude` for the block's record, and
     `close` then stops following its peak.
     """
 
@@ -162,7 +162,7 @@ def _at_failure(
 
 def _with_garbage(holders: tuple[Holder, ...], seen: Observations, parts: Breakdown) -> tuple[Holder, ...]:
     """Replace what was thought to be garbage by what the collector did free."""
-    notable_bytes = _NOTABLE_HOLDER_SHARE * parts.peak.allocated_bytes
+    notable_bytes = MIN_HOLDER_SHARE * parts.peak.allocated_bytes
     if not seen.collectable_bytes or seen.collectable_bytes < notable_bytes:
         return tuple(
             dataclasses.replace(holder, kind="tensors") if holder.kind == "garbage" else holder for holder in holders

@@ -19,7 +19,7 @@ class Need:
     The replay is built at the first question that needs it. `failed_at` is the request that ended the job, if one did.
     """
 
-    def __init__(self, history: History, meter: Meter, usable_bytes: int, failed_at: int | None = None) -> None:
+    def __init__(self, history: History, meter: Meter, usable_bytes: int, failed_at: int | None) -> None:
         self._history = history
         self._meter = meter
         self._usable_bytes = usable_bytes
@@ -31,9 +31,7 @@ class Need:
         return Replay.of(history.ledger, self._usable_bytes, optional_workspaces(history), self._failed_at)
 
     def added_to(self, peak: Peak) -> Peak:
-        """Fill in a peak's `needs_bytes`, unless a failure cut the job short before it had shown its need."""
-        if peak.at_failure:
-            return peak
+        """Fill in the `needs_bytes` of a job that did not fail."""
         least_bytes = peak.reserved_bytes
         if self._holds(peak):
             least_bytes = self._replay.least_bytes(peak.reserved_bytes)
@@ -44,7 +42,7 @@ class Need:
         usable_bytes = self._usable_bytes
         if self._failed_at is not None:
             return uncertainty.is_narrow_failure(self._replay, usable_bytes)
-        return not peak.at_failure and uncertainty.is_narrow_fit(
+        return uncertainty.is_narrow_fit(
             peak.allocated_bytes,
             peak.reserved_bytes,
             usable_bytes,

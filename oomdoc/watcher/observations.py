@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 from oomdoc.record.schema import LineUse
 from oomdoc.system.frames import Place
 from oomdoc.system.units import MIB, Shape, format_shape
-from oomdoc.trace.lives import Shares
+from oomdoc.trace.lives import OriginShares
 from oomdoc.watcher.evidence import Request
 from oomdoc.watcher.steps.growth import BoundedSeries
 
 MIN_NEEDLESS_BYTES = 16 * MIB  # a smaller needless graph is worth neither following nor reporting
+MIN_COLLECTION_TENSORS = 3  # for a holder to count as a collection. Fewer may be a step's own results
 MAX_SITES = 64  # loops, or places that call a model. It bounds the cost where every step has a new stack
 # These are judgements that bound what a long job keeps.
 _MAX_RECENT_INPUTS = 512
@@ -113,7 +114,7 @@ class Holding:
     function: str | None = None  # the library's that made them
     code: str | None = None  # of the line at `place`
     is_read: bool = False  # the code does more with it than add to it
-    origins: Shares = field(default_factory=dict, compare=False)
+    origins: OriginShares = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ class Cycle:
     place: Place
     is_through_ctx: bool = False
     holds_model: bool = False
-    origins: Shares = field(default_factory=dict, compare=False)
+    origins: OriginShares = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -186,7 +187,7 @@ class SpareModel:
     place: Place
     original: str | None = None  # None for an earlier model
     is_loaded: bool = False  # by torch.load
-    origins: Shares = field(default_factory=dict, compare=False)
+    origins: OriginShares = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -194,7 +195,7 @@ class StaleResult:
     holders: tuple[str, ...]
     bytes: int
     place: Place  # where the first is assigned
-    origins: Shares = field(default_factory=dict, compare=False)
+    origins: OriginShares = field(default_factory=dict, compare=False)
 
 
 @dataclass
@@ -210,7 +211,7 @@ class Observations:
     saw_validation: bool = False
     is_validating: bool = False
     last_resting_bytes: int = 0  # without stand-ins
-    # The blocks that stand for what a list would have gained in the steps that a trial left out. See lists.py.
+    # Blocks that stand for what a list would have gained in the steps that a trial left out (jobs/shortening/lists.py).
     stand_ins: dict[int, int] = field(default_factory=dict)  # from the address of each to that of its original
     stand_in_bytes: int = 0
     # The memory at rest, and when backward starts.
@@ -235,7 +236,7 @@ class Observations:
     stale_result: StaleResult | None = None
     collectable_bytes: int | None = None
     garbage_place: Place = field(default_factory=Place)
-    garbage_origins: Shares = field(default_factory=dict)
+    garbage_origins: OriginShares = field(default_factory=dict)
     never_trains: bool = False
     settings: dict[int, list[str]] = field(default_factory=dict)  # the user's names for whole numbers, by value
 

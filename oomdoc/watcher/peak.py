@@ -1,4 +1,4 @@
-"""Follows the highest allocated peak of a run, or of a stretch of it, and explains it before it leaves the history."""
+"""Follows the highest allocated peak of a run, or of a part of it, and explains it before it leaves the history."""
 
 import dataclasses
 from collections.abc import Callable

@@ -21,7 +21,7 @@ from oomdoc.engines.meter import Meter
 from oomdoc.record.cards import UNLIMITED_BYTES
 from oomdoc.record.schema import Holder
 from oomdoc.system import debug, frames
-from oomdoc.system.frames import Place, location
+from oomdoc.system.frames import location
 from oomdoc.trace.lives import Trace
 from oomdoc.watcher.attribution.history import History
 from oomdoc.watcher.attribution.recorder import Recorder
@@ -291,7 +291,7 @@ class Watcher(StepListener):
             self.meter.stop_logging_operations()
         if self._idle and self._idle.is_running and (is_first or is_last):
             if is_first:
-                self._idle.suspect(look, has_run=steps >= FIRST_STEPS)
+                self._idle.choose(look, has_run=steps >= FIRST_STEPS)
             seen.idle = self._idle.review(self.peak_captures[0].bytes, steps, may_be_gone=not is_first)
 
     # Running out
@@ -330,7 +330,7 @@ class Watcher(StepListener):
             return
         with self._carefully():
             seen = self.seen
-            place: Place = location(frames.telling_frame(refusal.stack))
+            place = location(frames.telling_frame(refusal.stack))
             if refusal.node:
                 self.tracker.passes.excuse()
             if self.recorder.stack_sampling:

@@ -302,7 +302,7 @@ def test_the_model_beside_the_baseline_beats_one_in_the_working_folder(write, tm
 
 def test_library_name_is_not_taken_for_a_file(write):
     record = dataclasses.replace(job(), options=Options("torchvision:resnet18"))
-    assert load_baseline(write("base.json", record_json.dumps(record))).options.target == "torchvision:resnet18"
+    assert load_baseline(write("base.json", record_json.dumps(record))).record == record
 
 
 LEAK = (line(7, 1, "self.seen.append(x)"),)

@@ -8,6 +8,7 @@ import math
 
 from oomdoc.explain.servers.stages import Stage
 from oomdoc.explain.servers.state import ServerState
+from oomdoc.findings.wording import joined
 from oomdoc.system.units import GIB, format_bytes
 
 # All are judgements, from what users report to work.
@@ -39,7 +40,7 @@ def server_advice(state: ServerState) -> tuple[str | None, str]:
         Stage.UNKNOWN: _at_any_stage,
     }
     cure = cures.get(state.stage, _beside_the_cache)(state)
-    return _sentences(_where(state), _memory(state)) or None, cure
+    return joined(_where(state), _memory(state)) or None, cure
 
 
 def _where(state: ServerState) -> str | None:
@@ -68,12 +69,12 @@ def _memory(state: ServerState) -> str | None:
     if state.stage is not Stage.SIZING_CACHE:
         return said
     if (state.cache_bytes or 0) < 0:
-        return _sentences(said, f"It was {format_bytes(-(state.cache_bytes or 0))} over its share, before any cache.")
+        return joined(said, f"It was {format_bytes(-(state.cache_bytes or 0))} over its share, before any cache.")
     length = f"One request of {state.length_tokens or 0:,} tokens"
     if "cache_needed" in state.figures and state.length_tokens:
-        return _sentences(said, f"{length} needs {format_bytes(state.figures['cache_needed'])} of cache.")
+        return joined(said, f"{length} needs {format_bytes(state.figures['cache_needed'])} of cache.")
     if "fitting_tokens" in state.figures and state.length_tokens:
-        return _sentences(said, f"{length} must fit, and the cache holds {state.figures['fitting_tokens']:,}.")
+        return joined(said, f"{length} must fit, and the cache holds {state.figures['fitting_tokens']:,}.")
     return said
 
 
@@ -92,7 +93,7 @@ def _at_start(state: ServerState) -> str:
 
 def _while_loading(state: ServerState) -> str:
     if state.failed_in_adapters and state.dialect.fewer_adapters:
-        return _sentences(_adapters(state), _smaller_weights(state))
+        return joined(_adapters(state), _smaller_weights(state))
     return f"{_smaller_weights(state)} A shorter context or fewer requests are unlikely to help here."
 
 
@@ -130,10 +131,10 @@ def _smaller_weights(state: ServerState) -> str:
 
 
 def _while_profiling(state: ServerState) -> str:
-    smaller_pass = _sentences(_images(state), _adapters(state), _try(_smaller_pass(state), "to shrink that pass"))
+    smaller_pass = joined(_images(state), _adapters(state), _try(_smaller_pass(state), "to shrink that pass"))
     if _weights_fill_card(state):
         return f"The weights leave little room. {_smaller_weights(state)} {smaller_pass}".strip()
-    return _sentences(smaller_pass, f"If that is not enough: {_uncapitalised(_smaller_weights(state))}")
+    return joined(smaller_pass, f"If that is not enough: {_uncapitalised(_smaller_weights(state))}")
 
 
 def _weights_fill_card(state: ServerState) -> bool:
@@ -163,7 +164,7 @@ def _cache_too_small(state: ServerState) -> str:
     if more_cards <= _MAX_CARDS:
         longer.append(f"{state.spelled(dialect.cards, more_cards)} adds other cards' memory.")
     ways = [way.rstrip(".") for way in longer if way]
-    return _sentences(f"Pass {shorter}.", f"For a longer context: {'; '.join(ways)}." if ways else None)
+    return joined(f"Pass {shorter}.", f"For a longer context: {'; '.join(ways)}." if ways else None)
 
 
 def _fitting_tokens(state: ServerState) -> int | None:
@@ -197,11 +198,11 @@ def _no_cache(state: ServerState) -> str:
     if state.total_bytes and (state.weights_bytes or 0) > _HIGHEST_SHARE * state.total_bytes:
         return _smaller_weights(state)
     if pass_is_large:
-        return _sentences(_images(state), smaller_pass, share)
+        return joined(_images(state), smaller_pass, share)
     if not share:
         too_little = "A larger share of the card alone is unlikely to be enough."
-        return _sentences(_smaller_weights(state), _images(state), smaller_pass, too_little)
-    return _sentences(share, _images(state), smaller_pass, f"Or {_uncapitalised(_smaller_weights(state))}")
+        return joined(_smaller_weights(state), _images(state), smaller_pass, too_little)
+    return joined(share, _images(state), smaller_pass, f"Or {_uncapitalised(_smaller_weights(state))}")
 
 
 def _higher_share(state: ServerState, missing_bytes: int | None) -> str | None:
@@ -251,7 +252,7 @@ def _beside_the_cache(state: ServerState) -> str:
     logprobs = None
     if state.failed_in_logprobs and state.stage is Stage.SERVING:
         logprobs = "It was computing logprobs, which take memory for each token: ask for them on shorter prompts."
-    return _sentences(images, logprobs, *steps, _adapters(state), None if lower_share else _smaller_weights(state))
+    return joined(images, logprobs, *steps, _adapters(state), None if lower_share else _smaller_weights(state))
 
 
 def _lower_share(state: ServerState) -> str | None:
@@ -283,13 +284,13 @@ def _lower_share(state: ServerState) -> str | None:
 
 def _while_waking(state: ServerState) -> str:
     free_first = "Free the trainer's memory before waking it: offload its weights and call torch.cuda.empty_cache()."
-    return _sentences(free_first, _lower_share(state))
+    return joined(free_first, _lower_share(state))
 
 
 def _in_any_pass(state: ServerState) -> str:
     """Advise on a pass that may have been the trial one, before there was any cache to shrink."""
     lower_share = _lower_share(state)
-    return _sentences(
+    return joined(
         _images(state),
         _adapters(state),
         _try(_smaller_pass(state), "for smaller batches"),
@@ -363,10 +364,6 @@ def _rounded_up(share: float) -> float:
 
 def _listed(parts: list[str], last_word: str) -> str:
     return parts[0] if len(parts) == 1 else f"{', '.join(parts[:-1])} {last_word} {parts[-1]}"
-
-
-def _sentences(*sentences: str | None) -> str:
-    return " ".join(filter(None, sentences))
 
 
 def _capitalised(text: str) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from oomdoc.record.schema import CATEGORIES, Category, LineUse, ModuleUse, Peak, PhaseStart, TensorUse, Timeline
 from oomdoc.system import frames
 from oomdoc.system.frames import location, shown_path
-from oomdoc.trace.ledger import Block, rounded
+from oomdoc.trace.ledger import Block, levels_of, rounded
 from oomdoc.trace.timeline import fullest_moments, timeline_of
 from oomdoc.watcher.attribution.attention import attention_use
 from oomdoc.watcher.attribution.checkpointing import idle_checkpointing
@@ -120,12 +120,8 @@ def _tensor_peak_bytes(history: History) -> int:
 
 
 def _peak_bytes_of(history: History, blocks: Iterable[Block]) -> int:
-    changes = [0] * (history.ledger.end + 2)
-    for block in blocks:
-        size_bytes = rounded(block.requested_bytes)
-        changes[block.born + 1] += size_bytes
-        changes[block.died + 1] -= size_bytes
-    return max(itertools.accumulate(changes))
+    lifetimes = ((block.born, block.died, rounded(block.requested_bytes)) for block in blocks)
+    return max(levels_of(lifetimes, history.ledger.end))
 
 
 def _most_elements(history: History) -> TensorUse | None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from oomdoc.system import frames
 from oomdoc.system.frames import location
 from oomdoc.trace.ledger import Block
+from oomdoc.trace.lives import bytes_of
 from oomdoc.watcher.attribution.history import History
 from oomdoc.watcher.evidence import IdleCheckpointing
 
@@ -33,9 +34,8 @@ def idle_checkpointing(history: History, moment: int, activations: Sequence[Bloc
     blocks = [block for owned in members.values() for block in owned]
     places = Counter(location(history.frame_of(block)) for block in blocks)
     name, is_training = switched_on[max(members, key=lambda key: len(members[key]))]
-    total_bytes = sum(block.bytes for block in blocks)
     origins = frozenset(map(history.origin_of, blocks))
-    return IdleCheckpointing(total_bytes, places.most_common(1)[0][0], name, not is_training, origins)
+    return IdleCheckpointing(bytes_of(blocks), places.most_common(1)[0][0], name, not is_training, origins)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -160,7 +160,7 @@ class History:
         identity = self.identity(block)
         if identity.category and identity.category != "inputs":
             return identity.category
-        if self._is_librarys(block):
+        if self._is_lasting_workspace(block):
             return "workspace"
         birth = self.mark_at(block.born)
         if block.born < 0 or birth.phase == SETUP:
@@ -181,12 +181,12 @@ class History:
         return "temporaries"
 
     def is_workspace(self, block: Block) -> bool:
-        """Whether that is its category, which is the same at every moment."""
-        may_be = self.identity(block).category == "workspace" or self._is_librarys(block)
+        """Whether its category is `workspace`, which does not depend on the moment."""
+        may_be = self.identity(block).category == "workspace" or self._is_lasting_workspace(block)
         return may_be and self.category(block, block.born) == "workspace"
 
-    def _is_librarys(self, block: Block) -> bool:
-        """Whether it is one of the workspaces that stay."""
+    def _is_lasting_workspace(self, block: Block) -> bool:
+        """Whether it is a workspace that a library keeps for good, as cuBLAS does."""
         return block.died == self.ledger.end and (block.address, block.requested_bytes) in self._recorder.library_blocks
 
     def _comes_with_each_step(self, block: Block, step: int) -> bool:

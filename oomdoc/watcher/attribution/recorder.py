@@ -21,7 +21,7 @@ from oomdoc.watcher.steps.phases import SETUP
 from oomdoc.watcher.weights import scales_of, weights_in
 
 # These are judgements that bound the recorder's own memory in a long job.
-_MAX_MARKS = 20_000  # and as many labels of inputs and gradients
+MAX_MARKS = 20_000  # and as many labels of inputs and gradients
 _MAX_NAMES = 200_000  # past this, those of earlier models are forgotten
 _MAX_STATE_LABELS = 24  # `label_state` adds three, so these are its last eight calls
 # transformers' and diffusers', timm's, and MONAI's
@@ -77,18 +77,18 @@ class Recorder:
     the tensors that they know. A `History` may be made from it at any time until `stop`.
     """
 
-    def __init__(self, meter: Meter, max_events: int, stack_sampling: StackSampling | None = None) -> None:
+    def __init__(self, meter: Meter, max_events: int, stack_sampling: StackSampling | None) -> None:
         self.meter = meter
         self.stack_sampling = stack_sampling
-        self.marks: deque[Mark] = deque([Mark(0, SETUP, 0)], maxlen=_MAX_MARKS)
+        self.marks: deque[Mark] = deque([Mark(0, SETUP, 0)], maxlen=MAX_MARKS)
         self.labels: deque[Label] = deque()
         self.state_labels: deque[Label] = deque(maxlen=_MAX_STATE_LABELS)
         self.names: dict[int, ModuleName] = {}  # by the id of a module, or of one of its tensors
         self.markers = ModuleMarkers()
         self.library_blocks: set[tuple[int, int]] = set()  # address and bytes of the workspaces that stay
         self.host_bytes = 0
-        self.has_several_optimizers = False  # that take turns
-        self.setup_blocks: set[tuple[int, int]] | None = None  # likewise, of those from before the first step
+        self.has_several_optimizers = False  # which take turns, as in a GAN
+        self.setup_blocks: set[tuple[int, int]] | None = None  # address and bytes of those from before step 1
         self.checkpointed_modules: dict[int, tuple[str, bool]] = {}  # by id: its type, and whether it was training
         self.precedents = Precedents()
         self.fallbacks = FallbackLog()
@@ -182,7 +182,7 @@ class Recorder:
 
     def _add(self, label: Label) -> None:
         self.labels.append(label)
-        while label.clock - self.labels[0].clock > self._max_events // 2 or len(self.labels) > _MAX_MARKS:
+        while label.clock - self.labels[0].clock > self._max_events // 2 or len(self.labels) > MAX_MARKS:
             self.labels.popleft()  # its blocks have left the history
 
     def _learn_names(self, models: Sequence[nn.Module]) -> None:

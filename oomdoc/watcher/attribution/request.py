@@ -24,15 +24,14 @@ def failed_request(history: History, moment: int, nearby: Sequence[Shape] = ()) 
 
     `nearby` are the shapes of the tensors at hand, which help in a step whose operations were not logged.
     """
-    event = history.ledger.events[moment]
-    size_bytes = event["size"]
-    stack = event.get("frames") or ()
+    size_bytes = history.ledger.events[moment]["size"]
+    stack = history.ledger.stack_at(moment)
     place = location(frames.telling_frame(stack))
     function = library_function(stack)
     clock = history.clock_at(moment)
     if calls := [call for call in history.calls if call.failed and call.last_clock == clock]:
         wanted = (output for call in reversed(calls) for output in call.wanted)
-        fitting = ((shape, dtype) for shape, dtype in wanted if takes(shape, _bytes_of(dtype), size_bytes))
+        fitting = ((shape, dtype) for shape, dtype in wanted if takes(shape, _element_bytes(dtype), size_bytes))
         shape, dtype = next(fitting, (None, None))
         return Request(size_bytes, place, calls[-1].name, calls[-1].input_shapes, shape, dtype, function)
     precedents = history.precedents.at(stack)
@@ -53,12 +52,12 @@ def _matching_precedents(
     """The earlier results that have this size or, failing those, can be stretched to it. Each with that shape."""
     matches = []
     for precedent in precedents:
-        if takes(precedent.shape, _bytes_of(precedent.dtype), size_bytes):
+        if takes(precedent.shape, _element_bytes(precedent.dtype), size_bytes):
             matches.append((precedent, precedent.shape))
     if matches:
         return matches
     for precedent in precedents:
-        if shape := stretched(precedent.shape, _bytes_of(precedent.dtype), size_bytes, nearby):
+        if shape := stretched(precedent.shape, _element_bytes(precedent.dtype), size_bytes, nearby):
             matches.append((precedent, shape))
     return matches
 
@@ -79,5 +78,5 @@ def _names_under_user(stack: Sequence[Frame]) -> Iterator[str]:
             yield frame["name"]
 
 
-def _bytes_of(dtype: str) -> int:
+def _element_bytes(dtype: str) -> int:
     return getattr(torch, dtype).itemsize

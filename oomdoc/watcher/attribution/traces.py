@@ -18,9 +18,7 @@ from oomdoc.watcher.steps.phases import FORWARD, OPTIMIZER
 _LEAST_BYTES = 64 * KIB
 
 
-def trace_of(
-    history: History, usable_bytes: int, calls: Iterable[ModelCalls] = (), request: Request | None = None
-) -> Trace:
+def trace_of(history: History, usable_bytes: int, calls: Iterable[ModelCalls], request: Request | None = None) -> Trace:
     """The history as a trace. With a `request`, it ends at the last failure, with that request."""
     ledger = history.ledger
     last = ledger.failures()[-1] if request else ledger.end - 1

@@ -13,7 +13,8 @@ from oomdoc.compat.variables import locals_of
 from oomdoc.system import frames
 from oomdoc.system.frames import Frame, location
 from oomdoc.trace.ledger import Block
-from oomdoc.watcher.holders.inspection import Inspection, bytes_of
+from oomdoc.trace.lives import bytes_of
+from oomdoc.watcher.holders.inspection import Inspection
 from oomdoc.watcher.holders.references import Link
 from oomdoc.watcher.observations import SpareModel
 from oomdoc.watcher.steps.models_in_use import ModelsInUse
@@ -38,15 +39,14 @@ def spare_models(
     for link, original, blocks in _copies(look, optimized, taken):
         is_loaded = _is_unpickling(blocks[0].frames)
         found.append(dataclasses.replace(_spare(look, link, blocks), original=str(original), is_loaded=is_loaded))
-    event = look.history.ledger.events[moment]
-    stack = event.get("frames") or ()
+    stack = look.history.ledger.stack_at(moment)
     has_weights = any(map(look.is_weight, look.tensors))  # or else the checkpoint is the first copy
     for is_making in (_is_copying, _is_unpickling):
         if is_making(stack) and has_weights:
             begun = [block for block in look.blocks if block not in look.tensors and is_making(block.frames)]
             place = location(frames.telling_frame(stack))
             origins = {**look.shares_of(begun), look.history.origin_of_stack(stack): 1.0}
-            size_bytes = bytes_of(begun) + event["size"]
+            size_bytes = bytes_of(begun) + look.history.ledger.events[moment]["size"]
             found.append(SpareModel(None, size_bytes, place, is_loaded=_is_unpickling(stack), origins=origins))
     return sorted(found, key=lambda spare: (spare.holder is None, -spare.bytes))
 

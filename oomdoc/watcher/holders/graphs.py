@@ -55,10 +55,10 @@ def needless_graph(
             addresses = set(addresses_of(tensor))
             if addresses - counted and not _is_parameter_or_view(tensor):
                 counted |= addresses
-                places[call_place] += _bytes_of(tensor)
+                places[call_place] += _tensor_bytes(tensor)
     last_call_place = calls[-1][1] if calls else Place()
     place = places.most_common(1)[0][0] if places else last_call_place
-    graph = NeedlessGraph(places.total(), sum(map(_bytes_of, unused)), place)
+    graph = NeedlessGraph(places.total(), sum(map(_tensor_bytes, unused)), place)
     return graph, [weakref.ref(weight) for weight in unused]
 
 
@@ -107,7 +107,7 @@ def _is_parameter_or_view(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or isinstance(base_of(tensor), nn.Parameter)
 
 
-def _bytes_of(tensor: torch.Tensor) -> int:
+def _tensor_bytes(tensor: torch.Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 

@@ -19,13 +19,13 @@ from oomdoc.system import frames
 from oomdoc.system.frames import Place, location, shown_path
 from oomdoc.system.units import MIB
 from oomdoc.trace.ledger import Block
-from oomdoc.trace.lives import Origin, Shares
+from oomdoc.trace.lives import Origin, OriginShares, bytes_of
 from oomdoc.watcher.attribution.history import History
 from oomdoc.watcher.attribution.request import library_function
 from oomdoc.watcher.evidence import Request
 from oomdoc.watcher.holders import cycles, references, source
 from oomdoc.watcher.holders.references import Link, Reach
-from oomdoc.watcher.observations import Cycle, Holding, StaleResult
+from oomdoc.watcher.observations import MIN_COLLECTION_TENSORS, Cycle, Holding, StaleResult
 from oomdoc.watcher.steps.phases import FORWARD, INPUT, SETUP
 
 _STATE = ("parameters", "gradients", "optimizer", "workspace")
@@ -38,7 +38,6 @@ _SAMPLED_LINKS = 8  # of a holder, that are checked for an exception on the way
 _MAX_CYCLE_SEARCHES = 3  # each walks the heap several times
 _MIN_CYCLE_BYTES = MIB
 # These are judgements of what is worth reporting.
-_MIN_COLLECTION_BLOCKS = 3  # fewer may be a step's own results
 _STALE_RATIO = 10  # a stale variable is named unless the largest is more than this many times its size
 _MIN_BROADCAST_BYTES = 16 * MIB
 _MIN_BROADCAST_BYTES_PER_INPUT = 64  # for each element of an operand, so that the result is many times its size
@@ -47,13 +46,13 @@ _ELEMENTWISE = (
 )  # fmt: skip
 
 
-class SuspectTensor(NamedTuple):
+class CandidateTensor(NamedTuple):
     address: int
     bytes: int
     reference: "weakref.ref[torch.Tensor]"
 
 
-Suspect = tuple[Holding, list[SuspectTensor]]  # a variable whose tensors may be idle
+IdleCandidate = tuple[Holding, list[CandidateTensor]]  # a variable whose tensors may be idle
 
 
 class Inspection:
@@ -163,7 +162,7 @@ class Inspection:
         saved_bytes = max(1, bytes_of(saved))
         total_bytes = bytes_of(own) + in_graph_bytes
         through_graph = in_graph_bytes > bytes_of(own)
-        is_collection = len(own) >= _MIN_COLLECTION_BLOCKS and not through_graph
+        is_collection = len(own) >= MIN_COLLECTION_TENSORS and not through_graph
         labels = {hop.label for link in links[:_SAMPLED_LINKS] for hop in link.path()}
         blocks = saved if through_graph else own
         return Holding(
@@ -187,7 +186,7 @@ class Inspection:
             origins=self.shares_of([*own, *saved] if in_graph_bytes else own),
         )
 
-    def shares_of(self, blocks: Iterable[Block]) -> Shares:
+    def shares_of(self, blocks: Iterable[Block]) -> OriginShares:
         """The origins of some blocks, by which their like are found in other steps and in other runs."""
         own, live = self._bytes_by_origin(blocks), self._live_bytes_by_origin
         return {origin: size / max(size, live[origin]) for origin, size in own.items() if origin.lines}
@@ -232,7 +231,7 @@ class Inspection:
             blocks += old_graphs
         return StaleResult(tuple(map(str, notable)), sum(notable.values()), largest.replaced_at, self.shares_of(blocks))
 
-    def untouched(self, touched: set[int], has_run: bool) -> list[Suspect]:
+    def untouched(self, touched: set[int], has_run: bool) -> list[IdleCandidate]:
         """Tensors from the start that no operation has used since. Once the job `has_run`, step 1 is its start."""
         last_step = 1 if has_run else 0
 
@@ -243,7 +242,7 @@ class Inspection:
             return is_early and is_plain and not awaits_its_turn and block.address not in touched
 
         idle = {link: list(filter(is_idle, blocks)) for link, blocks in self._held.items()}
-        suspects = []
+        candidates = []
         by_variable: dict[Link, list[Link]] = defaultdict(list)
         for link in idle:
             if idle[link]:
@@ -258,9 +257,11 @@ class Inspection:
             holding = Holding(
                 holder, bytes_of(blocks), len(blocks), self.place_of(blocks), origins=self.shares_of(blocks)
             )
-            tensors = [SuspectTensor(block.address, block.bytes, weakref.ref(self.tensors[block])) for block in blocks]
-            suspects.append((holding, tensors))
-        return suspects
+            tensors = [
+                CandidateTensor(block.address, block.bytes, weakref.ref(self.tensors[block])) for block in blocks
+            ]
+            candidates.append((holding, tensors))
+        return candidates
 
     def _find_cycle(self, ignored: set[int]) -> Cycle | None:
         """Search for a reference cycle above the largest groups of garbage. `ignored` has our containers' ids."""
@@ -289,14 +290,14 @@ class Inspection:
     def garbage_place(self) -> Place:
         return self.place_of_weights(list(self._garbage))
 
-    def garbage_origins(self) -> Shares:
+    def garbage_origins(self) -> OriginShares:
         """With those of old blocks that no tensor stands for, since the garbage may have graphs."""
         unheld = (block for block in self.blocks if block not in self.tensors)
         kept = [block for block in unheld if self.history.category(block, self._now) == "kept"]
         return self.shares_of({*self._garbage, *kept})
 
     def _old_bytes(self, blocks: list[Block]) -> int:
-        return bytes_of(filter(self._is_old, blocks))
+        return bytes_of(block for block in blocks if self._is_old(block))
 
     def _is_old(self, block: Block) -> bool:
         """Whether it is from before the last step."""
@@ -378,10 +379,6 @@ def _named_holder(variable: Link, links: list[Link]) -> str:
     second_hops = next(itertools.islice(hops_by_depth, 1, None), ())
     is_one_attribute = len(set(second_hops)) == 1 and second_hops[0].label.startswith(".")
     return str(second_hops[0] if is_one_attribute else variable)
-
-
-def bytes_of(blocks: Iterable[Block]) -> int:
-    return sum(block.bytes for block in blocks)
 
 
 def accidental_broadcast(history: History) -> Request | None:

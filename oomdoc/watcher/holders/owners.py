@@ -1,17 +1,19 @@
 """Who holds the memory of one moment, in the record's terms."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 from oomdoc.record.schema import Holder
 from oomdoc.system.units import Shape
 from oomdoc.trace.ledger import Block
-from oomdoc.watcher.holders.inspection import Inspection, bytes_of
+from oomdoc.trace.lives import bytes_of
+from oomdoc.watcher.holders.inspection import Inspection
 from oomdoc.watcher.holders.references import Link, dominant_holders
 
 # These are judgements that keep a report's table of holders short.
 MAX_HOLDERS = 12
 MAX_SHAPES = 3  # of each holder
-_MIN_SHARE = 0.01  # of the allocated memory, for a holder to be listed
+MIN_HOLDER_SHARE = 0.01  # of the allocated memory, for a holder to be listed
 _MIN_SHAPE_SHARE = 0.1  # of a holder's bytes, for a shape to be listed
 _KINDS = {"parameters": "weights", "gradients": "weights", "buffers": "weights", "optimizer": "optimizer"}
 
@@ -45,7 +47,8 @@ def holders_at(look: Inspection, moment: int) -> tuple[Holder, ...]:
         if kind == "weights" and any(categories[block] == "gradients" for block in own):
             kind = "trained weights"
         found.append(_holder(look, named, kind, old_graph if kind == "graph" else own, kinds.total()))
-    notable = [holder for holder in _merged(found) if holder.bytes >= _MIN_SHARE * history.ledger.allocated_at(moment)]
+    least_bytes = MIN_HOLDER_SHARE * history.ledger.allocated_at(moment)
+    notable = [holder for holder in _merged(found) if holder.bytes >= least_bytes]
     return tuple(sorted(notable, key=lambda holder: -holder.bytes)[:MAX_HOLDERS])
 
 
@@ -104,6 +107,7 @@ def _merged(holders: list[Holder]) -> list[Holder]:
     for holder in sorted(holders, key=lambda holder: -holder.bytes):
         first = merged.setdefault((holder.variable, holder.kind), holder)
         if first is not holder:
-            totals = {"bytes": first.bytes + holder.bytes, "tensors": first.tensors + holder.tensors}
-            merged[holder.variable, holder.kind] = Holder(**{**vars(first), **totals})
+            merged[holder.variable, holder.kind] = replace(
+                first, bytes=first.bytes + holder.bytes, tensors=first.tensors + holder.tensors
+            )
     return list(merged.values())

@@ -17,6 +17,7 @@ from oomdoc.compat.variables import locals_of
 from oomdoc.system import frames
 from oomdoc.system.frames import Place
 from oomdoc.system.heap import instances_of
+from oomdoc.watcher.observations import MIN_COLLECTION_TENSORS
 
 # These are judgements that bound the time that a look takes.
 MAX_OBJECTS = 1_000_000
@@ -26,7 +27,6 @@ _MAX_NAME_CHARACTERS = 200
 # The share of a variable's bytes that a part of it must hold to be named in its place. These too are judgements.
 _DOMINANT_SHARE = 0.7
 _COLLECTION_SHARE = 0.4  # lower, so that each of two lists is named
-_MIN_COLLECTION_TENSORS = 3
 _ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), types.CodeType, types.BuiltinFunctionType})
 
 
@@ -234,7 +234,7 @@ def dominant_holders(held_bytes: Counter[Link]) -> dict[Link, list[Link]]:
 
     def is_dominant(link: Link, variable: Link) -> bool:
         is_list_item = link.label[1:-1].isdigit()
-        is_collection = counts[link] >= _MIN_COLLECTION_TENSORS and not is_list_item  # one of a few lists, say
+        is_collection = counts[link] >= MIN_COLLECTION_TENSORS and not is_list_item  # one of a few lists, say
         least_share = _COLLECTION_SHARE if is_collection else _DOMINANT_SHARE
         return totals[link] >= least_share * totals[variable]
 

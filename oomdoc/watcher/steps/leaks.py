@@ -1,4 +1,4 @@
-"""The one test for a leak: a loop's memory keeps growing, and some variable holds what it gained.
+"""The test for a leak: a loop's memory keeps growing, and some variable holds what it gained.
 
 The findings and a trial's stopping rule both ask `leak_in`. It works on plain data, and needs no torch.
 """
@@ -7,13 +7,12 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oomdoc.watcher.observations import Holding, Loop, Observations
+from oomdoc.watcher.observations import MIN_COLLECTION_TENSORS, Holding, Loop, Observations
 from oomdoc.watcher.steps.growth import STEPS_TO_PROVE_GROWTH, Growth
 
 _LEAST_SHARE = 1 / 8  # of the growth. The first look comes after some of it, and the last may come before its end
 _SHRUNK_SHARE = 0.75  # a holder that fell to this share of an earlier look has let something go
 _NOTABLY_MORE = 1.2  # inputs that grew by less do not explain growth
-_LEAST_COLLECTION = 3  # tensors. Fewer may be a step's own results
 
 Look = list[Holding]  # who held what, at one moment
 
@@ -61,11 +60,11 @@ def _gains(looks: Sequence[Look], ran_out: bool) -> list[tuple[Holding, int]]:
         fullest = max(range(len(sizes)), key=lambda index: (sizes[index], index))
         holding = own_looks[fullest][0]
         filled_the_card = ran_out and fullest == len(sizes) - 1
-        is_joined_at_end = len(sizes) > 1 and not any(sizes[:-1]) and holding.blocks < _LEAST_COLLECTION
+        is_joined_at_end = len(sizes) > 1 and not any(sizes[:-1]) and holding.blocks < MIN_COLLECTION_TENSORS
         if is_joined_at_end and not ran_out and variable:  # as by `torch.cat`, from what did grow
             continue
         if filled_the_card or not _has_let_go(holding, own_looks, sizes):
-            is_only_look = len(sizes) == 1 and holding.blocks >= _LEAST_COLLECTION
+            is_only_look = len(sizes) == 1 and holding.blocks >= MIN_COLLECTION_TENSORS
             gains.append((holding, sizes[fullest] - (0 if is_only_look else sizes[0])))
     return sorted(gains, key=lambda gain: -gain[1])
 

@@ -1,4 +1,4 @@
-"""The one step tracker: it finds a job's steps and phases without the job's help, and tells its listeners.
+"""Finds a job's steps and phases without the job's help, and tells its listeners.
 
 A training step ends when an optimizer steps or, in a job with no optimizer, when backward does. An evaluation step
 ends when the model is called again with no backward in between.
@@ -30,7 +30,7 @@ from oomdoc.system.heap import instances_of
 from oomdoc.watcher.observations import MAX_SITES, Loop, Observations
 from oomdoc.watcher.steps.events import ModelCall, StepListener
 from oomdoc.watcher.steps.passes import ForwardPasses
-from oomdoc.watcher.steps.phases import BACKWARD, FORWARD, INFERENCE, INPUT, OPTIMIZER, SETUP
+from oomdoc.watcher.steps.phases import BACKWARD, FORWARD, INFERENCE, INPUT, OPTIMIZER
 from oomdoc.watcher.steps.train_or_eval import TrainOrEval
 
 Invoke = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]  # runs a module on its arguments
@@ -59,9 +59,8 @@ class StepTracker:
         self.listeners: list[StepListener] = []
         self.invoker_for: Callable[[nn.Module], Invoke] = lambda _: call_directly
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self.stepped_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._stepped_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.declared_model: nn.Module | None = None
-        self.phase = SETUP
         self._stats: dict[str, Any] = {}  # the allocator's counters, as the latest event began
         self._may_have_new_optimizers = True
         self.last_loop: Loop | None = None  # of the latest step
@@ -114,7 +113,7 @@ class StepTracker:
         """Whether each optimizer has made its state, and a whole step has run beside that."""
         has_second_step = self.optimizer_steps >= 2 or not self.optimizers
         # A framework's wrapper has the groups of the optimizer inside it, which is the one that is seen to step.
-        stepped = {id(getattr(optimizer, "param_groups", optimizer)) for optimizer in self.stepped_optimizers}
+        stepped = {id(getattr(optimizer, "param_groups", optimizer)) for optimizer in self._stepped_optimizers}
         groups = (getattr(optimizer, "param_groups", optimizer) for optimizer in self.optimizers)
         have_all = has_second_step and stepped.issuperset(map(id, groups))
         return have_all or self.seen.training_steps >= STEPS_TO_SETTLE
@@ -337,7 +336,7 @@ class StepTracker:
         """End the step. With several optimizers, as in a GAN, only the one that steps most often ends it."""
         if is_dynamo_compiling():
             return
-        self.stepped_optimizers.add(optimizer)
+        self._stepped_optimizers.add(optimizer)
         if not self._is_in_optimizer:  # it only wraps another, which has stepped
             return
         self._is_in_optimizer = False
@@ -403,7 +402,6 @@ class StepTracker:
 
     def _announce_phase(self, phase: str) -> None:
         """Enter a phase for which the counters have just been read."""
-        self.phase = phase
         for listener in self.listeners:
             listener.on_phase(phase, self.all_steps + 1)
 
