@@ -14,7 +14,7 @@ from oomdoc.record.schema import Record
 from oomdoc.system import debug
 from oomdoc.system.errors import UsageError
 
-_FIELDS = {each.keyword or name: name for name, each in options_of("probe").items() if name != "arguments"}
+_FIELDS = {flag.keyword or name: name for name, flag in options_of("probe").items() if name != "arguments"}
 
 
 def probe(
@@ -60,9 +60,9 @@ def _options(keywords: dict[str, Any]) -> Options:
 
 
 def _list_flags_in_signature(function: Any) -> None:
-    """For help() and completion."""
+    """Show the flags in place of `**flags`, for help() and completion."""
     signature = inspect.signature(function)
-    named = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    named = [parameter for parameter in signature.parameters.values() if parameter.kind is not parameter.VAR_KEYWORD]
     flags = [
         inspect.Parameter(keyword, inspect.Parameter.KEYWORD_ONLY, default=getattr(Options, name))
         for keyword, name in _FIELDS.items()

@@ -16,6 +16,8 @@ from oomdoc.compat.dispatch import (
     OpOverload,
     keys_below_backend_select,
     operations_with_kernel,
+    remove_kernels,
+    schema_of,
     set_kernel,
 )
 from oomdoc.compat.tracing import untraced
@@ -81,7 +83,7 @@ class Interception:
 
     def remove(self) -> None:
         _active[:] = [interception for interception in _active if interception is not self]
-        self._library.m.reset()  # type: ignore[union-attr]
+        remove_kernels(self._library)
         for entries in _wraps_above_backend.values():
             if self._entry in entries:
                 entries.remove(self._entry)
@@ -135,7 +137,7 @@ def _kernel_above_backend(operation: OpOverload, entries: list[tuple[Any, Wrap]]
 
 def taking_numbers(operation: OpOverload, kernel: Kernel) -> Kernel:
     """Let a kernel take a number where it wants a tensor, since that is how `x + 1` reaches Python."""
-    parameters = operation._schema.arguments[:3]
+    parameters = schema_of(operation).arguments[:3]
     slots = [index for index, parameter in enumerate(parameters) if str(parameter.type) == "Tensor"]
     in_place = operation.overloadpacket.__name__.endswith("_")
 

@@ -26,7 +26,7 @@ _ATOMS = (cst.Name, cst.Attribute, cst.Call, cst.Subscript, cst.List, cst.Dict, 
 
 
 def rewritten(source: bytes, rewrites: Sequence[Rewrite]) -> bytes:
-    """Raises `NoSafeRewrite` unless every rewrite finds its code, and they leave room for each other."""
+    """Apply the rewrites. Raises `NoSafeRewrite` if one does not find its code, or if two overlap."""
     return _rewritten(source, tuple(rewrites))
 
 

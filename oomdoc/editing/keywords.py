@@ -8,7 +8,7 @@ _EQUALS = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 
 
 def with_keyword(call: cst.Call, name: str, value: str | None) -> cst.Call:
-    """With no `value`, the keyword is removed."""
+    """Set the keyword to `value`, or remove it if that is None."""
     arguments = list(call.args)
     names = [argument.keyword.value if argument.keyword else None for argument in arguments]
     if name not in names:

@@ -10,7 +10,7 @@ _SOURCE_KEY = re.compile(r'(?<!\\)"source"\s*:\s*')
 
 
 def with_cell(notebook: str, number: int, old_python: str, new_python: str) -> str:
-    """Change the cell with this number, counted from 1. The Python has a line for each of the cell's."""
+    """Change the cell with this number, counted from 1. `old_python` is that cell as Python, line for line."""
     sources = [cell.get("source") for cell in json.loads(notebook)["cells"]]
     start, end = _span_of_source(notebook, sources[:number])
     source = sources[number - 1]
@@ -26,7 +26,7 @@ def with_cell(notebook: str, number: int, old_python: str, new_python: str) -> s
 
 
 def _span_of_source(notebook: str, sources: list[object]) -> tuple[int, int]:
-    """Where the last of these is written. Metadata may have a key of the same name, so each is compared."""
+    """Find the last of these cell sources in the text. Metadata may have a "source" too, so values are compared."""
     waiting = list(sources)
     for key in _SOURCE_KEY.finditer(notebook):
         value, end = json.JSONDecoder().raw_decode(notebook, key.end())
@@ -38,7 +38,7 @@ def _span_of_source(notebook: str, sources: list[object]) -> tuple[int, int]:
 
 
 def _with_magics(cell: str, old_python: str, new_python: str) -> str:
-    """Make the same change in the cell itself, whose magics the Python has as calls."""
+    """Repeat the change from `old_python` to `new_python` in the cell as typed, which may have magics."""
     typed = cell.replace("\r\n", "\n").split("\n")
     old, new = old_python.split("\n"), new_python.split("\n")
     changes = difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()

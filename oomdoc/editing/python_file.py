@@ -62,7 +62,7 @@ class PythonFile:
         return list(self.ancestors(node))[-1]
 
     def block_of(self, statement: ast.stmt) -> list[ast.stmt]:
-        """The statement with its neighbours."""
+        """The list of statements that holds this one."""
         blocks = (getattr(self._parents[statement], name, []) for name in ("body", "orelse", "finalbody"))
         return next(block for block in blocks if statement in block)
 

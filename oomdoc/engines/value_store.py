@@ -150,7 +150,7 @@ class ValueStore(abc.ABC):
         name = operation.overloadpacket.__name__
         is_exact = all(map(self.is_certain, tensors_in(args)))
         if not is_exact:
-            self.note_guess(name.strip("_2"))
+            self.note_guess(name)
         state = self.state_of(tensor)
         if name == "nonzero" and tensor.numel() > MAX_INTEGERS and not isinstance(state, Values):
             is_all_zeros = state and not state.value

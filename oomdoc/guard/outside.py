@@ -102,7 +102,7 @@ class Guard:
             **trackers.variables(self._scratch),
         }
 
-    def start_trial(self, number: int, edited_files: Mapping[str, bytes] | None = None) -> None:
+    def start_trial(self, number: int, edited_files: Mapping[str, bytes]) -> None:
         """Make the shadow and the TMPDIR that `inside.enter_trial` moves to, so that no trial resumes from another.
 
         The trial will find the `edited_files` in place of the real ones.
@@ -112,7 +112,7 @@ class Guard:
             for folder in (shadow.folder, shadow.files, *self._folders_of_trial(number)):
                 folder.mkdir()
             shadow.inherit(self._shadow)
-            for path, content in (edited_files or {}).items():
+            for path, content in edited_files.items():
                 self._edited.add(shadow.lay_over(path, content))
         except OSError as error:
             raise MeasureError(f"Cannot make a trial's folder: {error}. Set TMPDIR to one with free space.") from None
@@ -120,7 +120,7 @@ class Guard:
             for made_while_loading in self._scratch.glob("[!0-9]*"):
                 (temporary / made_while_loading.name).symlink_to(made_while_loading)
 
-    def end_trial(self, number: int, workers: Collection[int] = ()) -> None:
+    def end_trial(self, number: int, workers: Collection[int]) -> None:
         """Kill the processes that it left behind, other than a worker that ran it itself, and remove its folders."""
         self._family.end(number, spared=workers)
         shadow = self._shadow.of_trial(number)

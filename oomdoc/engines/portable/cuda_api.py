@@ -29,7 +29,7 @@ def _card_in_use() -> Memory:
     return card
 
 
-def _properties(*_: Any) -> types.SimpleNamespace:
+def _properties(*_: Any, **__: Any) -> types.SimpleNamespace:
     card = _card_in_use().card
     major, minor = divmod(card.compute_capability, 10)
     return types.SimpleNamespace(
@@ -60,7 +60,7 @@ _ANSWERS: dict[str, Callable[..., Any]] = {
     "current_device": lambda: 0,
     "is_current_stream_capturing": lambda: False,
     "is_bf16_supported": _supports_bfloat16,
-    "get_device_properties": lambda *_, **__: _properties(),
+    "get_device_properties": _properties,
     "empty_cache": lambda: _card_in_use().allocator.empty_cache(),
     "mem_get_info": lambda *_, **__: (_card_in_use().free_bytes, _card_in_use().card.total_bytes),
     "memory_allocated": _counter("allocated_bytes"),

@@ -1,6 +1,5 @@
 """At the Python surface: `cuda` means the modelled card, and a meta tensor on it says that it is on `cuda:0`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -45,18 +44,13 @@ class Disguise(TorchFunctionMode):
         device = kwargs.get("device")
         if device is None:
             default = default_device()
-            if default and function in _constructors():
+            if default and function in constructors():
                 device = default
         if device is None and function is Tensor.new_tensor and _is_on_card(args[0]):
             device = CUDA
         if device is None:
             return function(*args, **kwargs)
         return _on_device(_type_of(device), function, args, kwargs)
-
-
-@functools.cache
-def _constructors() -> set[Any]:
-    return constructors()
 
 
 def _on_device(kind: str | None, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -17,7 +17,7 @@ from oomdoc.record.cards import UNLIMITED_BYTES, Card
 from oomdoc.system.units import KIB, MIB
 from oomdoc.trace.allocator import Span
 
-# As in the virtual device's convolution.c. benchmarks/real_gpus/README.md gives the evidence.
+# As in the virtual device's workspace_rule.c. benchmarks/real_gpus/README.md gives the evidence.
 _FEW_CHANNELS = 4
 _NATIVE_GROUP_CHANNELS = 32
 
@@ -279,9 +279,8 @@ def _fourier_transform(call: Call, tensor: Tensor, *_: Any) -> None:
 def _embedding_backward(call: Call, gradient: Tensor, indices: Tensor, rows: int, *_: Any) -> None:
     call.hold_dense(gradient)
     call.make()
-    if (
-        indices.numel() > _MAX_UNSORTED_INDICES
-    ):  # it sorts the indices, and sums up to ten gradients at a time in float32
+    if indices.numel() > _MAX_UNSORTED_INDICES:
+        # It sorts the indices, and sums up to ten gradients at a time in float32.
         call.hold(3 * _bytes(indices))
         call.hold((indices.numel() // 10 + min(indices.numel(), rows)) * gradient.shape[-1] * 4)
 

@@ -58,7 +58,7 @@ def environment() -> dict[str, str]:
         "LD_LIBRARY_PATH": prepended("LD_LIBRARY_PATH", folder),
         "OOMDOC_CUDNN_HELPER": cudnn_stand_ins.helper_command(folder, torch_folder().parent),
         "CUDA_VISIBLE_DEVICES": "0",
-        "OOMDOC_CARD_QUIRKS": "",
+        "OOMDOC_CARD_QUIRKS": "",  # with which the tests make the device act as a troubled real card
         "PYTORCH_KERNEL_CACHE_PATH": str(folder),
         # These kernels allocate as the built-in ones do, and would cost seconds of compiling.
         "TORCH_DISABLE_NATIVE_JIT": "1",

@@ -12,10 +12,7 @@ import torch
 
 from oomdoc.compat.tensors import storage_id, storage_over
 from oomdoc.engines.policy import Constant, State, Values, make_up, storage_elements
-from oomdoc.engines.value_store import ValueStore
-
-_CPU = torch.device("cpu")
-
+from oomdoc.engines.value_store import CPU, ValueStore
 
 _known: dict[int, State] = {}  # by storage id. An entry is dropped when its storage dies
 
@@ -54,10 +51,10 @@ def fills_its_storage(tensor: torch.Tensor) -> bool:
 def alias(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU tensor over the same memory."""
     if not tensor.numel():
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
     storage = tensor.untyped_storage()
     on_host = storage_over(storage.data_ptr(), storage.nbytes())
-    empty = torch.empty(0, dtype=tensor.dtype, device=_CPU)
+    empty = torch.empty(0, dtype=tensor.dtype, device=CPU)
     return empty.set_(on_host, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
 
 
@@ -68,7 +65,7 @@ def readable(tensor: torch.Tensor) -> torch.Tensor:
     state = state_of(tensor)
     on_host = alias(tensor)
     if not isinstance(state, Values):
-        whole = torch.empty(0, dtype=state.dtype if state else tensor.dtype, device=_CPU)
+        whole = torch.empty(0, dtype=state.dtype if state else tensor.dtype, device=CPU)
         whole.set_(on_host.untyped_storage())  # type: ignore[call-overload]
         if state:
             whole.fill_(state.value)

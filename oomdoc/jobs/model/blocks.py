@@ -25,7 +25,7 @@ def _repeated_blocks(model: nn.Module) -> tuple[str, ...]:
     total = max(1, _weights(model))
     by_class: dict[str, list[nn.Module]] = defaultdict(list)
     for module in itertools.islice(model.modules(), 1, None):
-        is_block = _weights(module) and any(module.children()) and type(module) not in (nn.Sequential, *_NEVER_CALLED)
+        is_block = _weights(module) and any(module.children()) and type(module) is not nn.Sequential
         if is_block and not isinstance(module, _NEVER_CALLED):
             by_class[type(module).__name__].append(module)
     shares = {

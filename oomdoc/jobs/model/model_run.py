@@ -29,7 +29,7 @@ class ModelRun:
     `run` only works one out, which takes no step.
     """
 
-    has_shown_enough = False  # its own rule ends it as soon as it has
+    has_shown_enough = False  # it is the stop rule that ends a model's trial
 
     def __init__(self, context: TrialContext, load: Callable[[], tuple[Target, nn.Module]]) -> None:
         self._context = context

@@ -23,6 +23,10 @@ def move(module: nn.Module, device: torch.device, dtype: torch.dtype | None, sta
         _materialise(module, torch.device("cpu"), None)
 
 
+def has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
 def weights_by_name(model: nn.Module) -> dict[str, torch.Tensor]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 

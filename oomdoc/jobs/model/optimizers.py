@@ -40,9 +40,8 @@ def choose_optimizers(target: Target, model: nn.Module, flag: str | None) -> tup
         return [make_optimizer(flag, weights_in(optimizer)) for optimizer in own] or [make_optimizer(flag, trained)], ""
     ids = set(map(id, model.parameters()))
     in_file = [optimizer for optimizer in target.optimizers if ids & set(map(id, weights_in(optimizer)))]
-    trains_any = any(
-        weight.requires_grad for optimizer in in_file for weight in weights_in(optimizer)
-    )  # not under LoRA
+    # LoRA freezes the weights that the file's own optimizers hold.
+    trains_any = any(weight.requires_grad for optimizer in in_file for weight in weights_in(optimizer))
     if own:
         return _steppable(own), ""
     if trains_any:

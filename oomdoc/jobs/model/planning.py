@@ -21,6 +21,7 @@ from oomdoc.jobs.model.inputs.hosting import hosting_notes, left_on_host
 from oomdoc.jobs.model.inputs.layouts import batch_layouts, forward_layouts, named_parameters
 from oomdoc.jobs.model.libraries.traits import check_suits, with_traits
 from oomdoc.jobs.model.loading.target import Target
+from oomdoc.jobs.model.moving import has_weights
 from oomdoc.jobs.model.placing import PlacedModel
 from oomdoc.jobs.model.random_paths import RandomPaths, count_detours
 from oomdoc.jobs.model.steps import Step, step_for
@@ -39,7 +40,7 @@ _SAMPLES_BY_SIDES = {1: "sequence", 2: "image", 3: "volume"}
 
 
 def make_plan(target: Target, model: nn.Module, options: Options, meter: Meter) -> Plan:
-    if not any(True for _ in model.parameters()) and not options.inference:
+    if not has_weights(model) and not options.inference:
         raise UsageError(f"{type(model).__name__} has no parameters to train. Use --inference, or name another model.")
     plain = Options(options.target, optimizer=options.optimizer, inference=options.inference, inputs=options.inputs)
     left = left_on_host(model)
@@ -56,12 +57,11 @@ def make_plan(target: Target, model: nn.Module, options: Options, meter: Meter) 
     plan = dataclasses.replace(plan, batch=options.batch or _DEFAULT_BATCHES[sample], sample=sample)
     tried = step.last_tried  # in which lazy layers have their weights
     plan = reached.added_to(plan, tried)
-    parameters = [weight for weight in tried.parameters() if not nn.parameter.is_lazy(weight)]
     blocks = pick_blocks(model)
     return dataclasses.replace(
         plan,
         model=type(model).__name__,
-        parameters=count_parameters(parameters),
+        parameters=count_parameters(tried.parameters()),
         quantization=quantization,
         precision=precision_of(tried),
         blocks=blocks,

@@ -53,7 +53,7 @@ class Step(abc.ABC):
         micro_batch = micro_batch_of(batch, parts)
         for part in range(min(parts, 2)):  # every micro-batch after the first is like the second
             data = setup.build_batch(setup.plan, micro_batch, size)
-            self.input_bytes = _bytes_of(_tensors_of(data)[:1])
+            self.input_bytes = sum(first.numel() * first.element_size() for first in _tensors_of(data)[:1])
             self._label_inputs(data)
             if not part and not self._steps_itself:
                 for optimizer in self.optimizers:
@@ -176,7 +176,3 @@ def step_for(setup: PlacedModel) -> Step:
 
 def _tensors_of(batch: Any) -> list[torch.Tensor]:
     return [value for value in tree_leaves(batch) if isinstance(value, torch.Tensor)]
-
-
-def _bytes_of(batch: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in _tensors_of(batch))

@@ -11,7 +11,7 @@ from torch import nn
 
 from oomdoc.jobs.model.inputs.candidates import Candidates, distinct, is_target
 from oomdoc.jobs.model.inputs.copies import is_users
-from oomdoc.jobs.model.inputs.layouts import named_parameters
+from oomdoc.jobs.model.inputs.layouts import named_layout, named_parameters
 from oomdoc.jobs.plan import BATCH, EDGES, GRAPHS, NODES_PER_GRAPH, STRUCTURES, InputSpec, Plan
 from oomdoc.record.schema import Guess
 
@@ -44,7 +44,7 @@ def graph_layouts(model: nn.Module, step: Callable[..., Any] | None) -> list[Pla
         wanted = [name for name in names if name in required or name == "x" or _is_structure(name)]
         richer = [name for name in names if name in wanted or _EDGE_FEATURES.match(name)]
         sets = [richer, wanted] if takes_edge_features else [wanted, richer]
-        return [_layout("arguments", name_set) for name_set in dict.fromkeys(map(tuple, sets))]
+        return [named_layout("arguments", name_set) for name_set in dict.fromkeys(map(tuple, sets))]
     if not step and len(required) != 1:
         return []
     methods = [*_own_methods(model), *([step] if step else [])]
@@ -52,7 +52,7 @@ def graph_layouts(model: nn.Module, step: Callable[..., Any] | None) -> list[Pla
     if not any({"edge_index", "adj_t"} & set(code.co_names) for code in codes):
         return []
     read = sorted(set(_ATTRIBUTES.findall(_source_of(methods))), key=lambda name: (name not in ("x", "z"), name))
-    return [_layout("graph", read)] if any(map(_EDGE_LIST.match, read)) else []
+    return [named_layout("graph", read)] if any(map(_EDGE_LIST.match, read)) else []
 
 
 def with_structure(specs: tuple[InputSpec, ...]) -> tuple[InputSpec, ...]:
@@ -189,10 +189,6 @@ def _end_of(name: str, names: list[str]) -> str | None:
         if {source, target} <= set(names) and name in (source, target):
             return "sources" if name == source else "targets"
     return None
-
-
-def _layout(packing: str, names: Any) -> Plan:
-    return Plan(tuple(InputSpec((), name=name) for name in names), packing)
 
 
 def _own_methods(model: nn.Module) -> list[Callable[..., Any]]:

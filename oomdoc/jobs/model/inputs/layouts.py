@@ -15,7 +15,8 @@ _MAX_CALL_DEPTH = 3  # through which a batch is followed. A judgement, which als
 _OFTEN_OPTIONAL = ("input_ids", "pixel_values", "decoder_input_ids")  # Hugging Face models make every input optional
 
 
-def _layout(packing: str, names: Any, passed: int | None = None) -> Plan:
+def named_layout(packing: str, names: Any, passed: int | None = None) -> Plan:
+    """A plan whose inputs have only their names."""
     return Plan(tuple(InputSpec((), name=name or None) for name in names), packing, passed=passed)
 
 
@@ -44,21 +45,21 @@ def forward_layouts(model: nn.Module, training: bool) -> list[Plan]:
     targets = [name for name in names if is_target(name) and name not in base] if training else []
     seconds = [name for name in _OFTEN_OPTIONAL if name in names and name not in base]
     sets = [base + targets, base + targets[:1], base, *([*base, name] for name in seconds), base + seconds + targets]
-    layouts = [_layout("arguments", name_set) for name_set in dict.fromkeys(map(tuple, sets))]
+    layouts = [named_layout("arguments", name_set) for name_set in dict.fromkeys(map(tuple, sets))]
     packed = _unpacking(model.forward, base[0], by_index=False) if len(base) == 1 else None
-    return [_layout(*packed, passed=WHOLE), *layouts] if packed else layouts
+    return [named_layout(*packed, passed=WHOLE), *layouts] if packed else layouts
 
 
 def batch_layouts(step: Callable[..., Any], position: int) -> list[Plan]:
     """The layouts to try for a function that takes a whole batch as its parameter at `position`."""
     name = "".join(parameter.name for parameter in named_parameters(step)[position : position + 1])
     if packed := _unpacking(step, name, by_index=True):
-        return [_layout(*packed)]
+        return [named_layout(*packed)]
     return [
-        _layout("bare", [name]),
-        _layout("tuple", ["x", "y"]),
-        _layout("dict", ["input_ids", "attention_mask", "labels"]),
-        _layout("dict", ["pixel_values", "labels"]),
+        named_layout("bare", [name]),
+        named_layout("tuple", ["x", "y"]),
+        named_layout("dict", ["input_ids", "attention_mask", "labels"]),
+        named_layout("dict", ["pixel_values", "labels"]),
     ]
 
 

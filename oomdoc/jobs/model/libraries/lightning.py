@@ -9,6 +9,7 @@ from torch import nn
 
 from oomdoc.compat import patches
 from oomdoc.compat.tensors import tree_leaves
+from oomdoc.jobs.model.moving import has_weights
 from oomdoc.system.errors import UsageError, models_fault
 
 
@@ -57,7 +58,7 @@ def complete(model: Any) -> None:
     """Run the hooks in which a LightningModule may build its layers."""
     if is_lightning(model) and hasattr(model, "_trainer"):
         attach(model)
-        if next(model.parameters(), None) is None:
+        if not has_weights(model):
             model.setup("fit")
         getattr(model, "configure_model", lambda: None)()
 

@@ -49,7 +49,7 @@ def _stated_in(settings: Mapping[str, Any], source: str) -> Quantization:
     )
 
 
-def quantize(model: nn.Module, how: Quantization, device: torch.device, dtype: torch.dtype | None = None) -> None:
+def quantize(model: nn.Module, how: Quantization, device: torch.device, dtype: torch.dtype | None) -> None:
     """Quantise in place, a layer at a time, so that the whole model is never on the card.
 
     `dtype` is that of the weights that are not quantised.

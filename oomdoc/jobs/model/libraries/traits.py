@@ -4,11 +4,13 @@ import dataclasses
 import json
 from typing import Any
 
+from oomdoc.engines.operations import dtype_name
 from oomdoc.jobs.model.generation import check_generates
 from oomdoc.jobs.model.libraries.quantizing import quantization_for
 from oomdoc.jobs.model.libraries.vision_language import VisionLanguage
 from oomdoc.jobs.model.loading.target import Target
 from oomdoc.jobs.model.loading.targets import LIBRARIES, split_target
+from oomdoc.jobs.model.moving import has_weights
 from oomdoc.jobs.plan import Plan
 from oomdoc.record.options import Options
 from oomdoc.record.schema import Guess
@@ -46,7 +48,7 @@ def with_traits(plan: Plan, target: Target, model: Any, options: Options) -> Pla
     has_labels = bool(plan.feed) or any(spec.name == "labels" for spec in plan.inputs) or not plan.inputs
     guesses = plan.guesses
     if where == "hf" and not options.precision and model.config.dtype:
-        dtype = str(model.config.dtype).removeprefix("torch.")
+        dtype = dtype_name(model.config.dtype)
         guesses = (*guesses, Guess("precision", f"{dtype}, as in the config", "--precision"))
     return dataclasses.replace(
         plan,
@@ -64,10 +66,10 @@ def predicts_next_token(model: Any) -> bool:
 
 
 def new_heads_of(model: Any) -> tuple[str, ...]:
-    """The parts of a transformers model beside its pretrained body, such as a classifier. Predicting tokens is none."""
+    """The parts of a transformers model beside its pretrained body, such as a classifier, but no language head."""
     if not hasattr(type(model), "base_model_prefix") or model.base_model is model or model.can_generate():
         return ()
     if model.get_output_embeddings() is not None:
         return ()
     parts = ((name, part) for name, part in model.named_children() if part is not model.base_model)
-    return tuple(name for name, part in parts if next(part.parameters(), None) is not None)
+    return tuple(name for name, part in parts if has_weights(part))

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from oomdoc.jobs.model.inputs.layouts import named_parameters
+from oomdoc.jobs.model.moving import has_weights
 from oomdoc.record.schema import Guess
 from oomdoc.system.errors import UsageError, models_fault
 
@@ -60,7 +61,7 @@ def as_model(made: Any, name: str) -> nn.Module:
     """Pick the model out of what a factory returned, which often holds its optimizer or its input size too."""
     parts = made if isinstance(made, tuple) else (made,)
     models = [part for part in parts if isinstance(part, nn.Module)]
-    models = [model for model in models if next(model.parameters(), None) is not None] or models
+    models = [model for model in models if has_weights(model)] or models
     if len(models) != 1:
         raise UsageError(f"{name} returned a {type(made).__name__}. It has to return one torch.nn.Module.")
     return models[0]

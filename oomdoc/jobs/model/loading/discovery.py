@@ -12,6 +12,7 @@ from oomdoc.jobs.model.loading import scripts
 from oomdoc.jobs.model.loading.construction import missing_arguments
 from oomdoc.jobs.model.loading.excerpts import Site, sites
 from oomdoc.jobs.model.loading.importing import Source
+from oomdoc.jobs.model.moving import has_weights
 from oomdoc.system.errors import UsageError
 
 _MODEL_LIBRARIES = ("torchvision.models", "timm", "transformers", "torch.hub", "segmentation_models_pytorch", "peft")
@@ -128,7 +129,7 @@ class Finder:
         """The modules with weights that are no part of another, by name. If some have an optimizer, only those."""
         items = reversed(self._namespace.items())
         found = {
-            id(value): (name, value) for name, value in items if isinstance(value, nn.Module) and _has_weights(value)
+            id(value): (name, value) for name, value in items if isinstance(value, nn.Module) and has_weights(value)
         }
         inner = {id(part) for _, module in found.values() for part in module.modules() if part is not module}
         instances = {name: module for key, (name, module) in reversed(found.items()) if key not in inner}
@@ -205,10 +206,6 @@ def _only_wraps(site: Site) -> bool:
     return is_wrapper and not any(isinstance(argument, ast.Call) for argument in site.call.args[:1])
 
 
-def _has_weights(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
-
-
 def _is_module_class(value: Any) -> bool:
     return isinstance(value, type) and issubclass(value, nn.Module)
 
@@ -217,5 +214,5 @@ def _is_weightless(maker: Any) -> bool:
     if maker.__name__.lower().endswith(("loss", "criterion")):
         return True
     with contextlib.suppress(Exception):
-        return not _has_weights(maker())
+        return not has_weights(maker())
     return False

@@ -70,7 +70,7 @@ class Target:
         return model
 
 
-def load_target(options: Options, pickled_target: bytes | None = None) -> Target:
+def load_target(options: Options, pickled_target: bytes | None) -> Target:
     arguments = dict(map(parse_argument, options.arguments))
     if pickled_target:
         value, hooks = pickle.loads(pickled_target)

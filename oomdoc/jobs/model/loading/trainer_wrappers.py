@@ -7,6 +7,7 @@ import types
 from torch import nn
 
 from oomdoc.jobs.model.inputs.layouts import named_parameters
+from oomdoc.jobs.model.moving import has_weights
 
 _MODE = re.compile(r"(\w*mode|(is_?)?train(ing)?|flag)$")
 
@@ -48,5 +49,5 @@ def _only_network_of(wrapper: nn.Module) -> nn.Module | None:
     """The one child that holds the wrapper's weights, if the wrapper has no `forward` of its own."""
     if type(wrapper).forward is not nn.Module.forward:
         return None
-    networks = [child for child in wrapper.children() if next(child.parameters(), None) is not None]
+    networks = [child for child in wrapper.children() if has_weights(child)]
     return networks[0] if len(networks) == 1 else None
