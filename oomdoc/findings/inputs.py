@@ -124,7 +124,7 @@ def _of_the_model(case: Case) -> Finding | None:
         return Finding(
             "input_spike",
             f"{subject} was {format_shape(spike.shape)}, "
-            f"{spike.elements / usual.elements:.0f} times the usual {format_shape(usual.shape)}.",
+            f"{spike.elements / max(1, usual.elements):.0f} times the usual {format_shape(usual.shape)}.",
             *spike.place,
             evidence=_largest_image(case, spike, *earlier[-1]) if earlier else None,
             cure=joined(cure, referral(case, "{fit} finds what fits.")),

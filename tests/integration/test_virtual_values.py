@@ -31,6 +31,8 @@ def unknown(*shape):
         lambda x: torch.tensor([torch.equal(x, x + 1), torch.equal(x, x.clone())]),
         lambda x: (x[:, None] >= x).tril().sum(1),
         lambda x: torch.randperm(100, device=x.device).sort().values,
+        lambda x: torch.full_like(x, 5).bool().long() + torch.full_like(x, 2.7, dtype=torch.float).long().float(),
+        lambda x: torch.full_like(x, -1e9, dtype=torch.float).half(),
         lambda x: torch.arange(1 << 20, device=x.device) + x[0],
     ],
 )

@@ -166,7 +166,8 @@ def _copy(operation: OpOverload, native: Kernel, args: Any, kwargs: Any) -> Any:
         return target
     if isinstance(state, Constant) and state.dtype == source.dtype and not in_plain_backward():
         native(*args, **kwargs)
-        return _fill(aten("fill_.Scalar"), _returning(target), (target, state.value), {})
+        value = torch.full((), state.value, dtype=source.dtype, device="cpu").to(target.dtype).item()
+        return _fill(aten("fill_.Scalar"), _returning(target), (target, value), {})
     return _compute(operation, native, args, kwargs)
 
 

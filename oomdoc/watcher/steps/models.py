@@ -115,14 +115,14 @@ def _averages_in(model: nn.Module, trained: Collection[int]) -> list[nn.Module]:
     A row of equal layers, of which the first are frozen, has numbers for names.
     """
     parts = [part for name, part in model.named_children() if not name.isdigit()]
-    shapes = {id(part): [weight.shape for weight in _sized_weights(part)] for part in parts}
+    shapes = {id(part): [weight.shape for weight in sized_weights(part)] for part in parts}
     is_trained = {id(part): any(id(weight) in trained for weight in part.parameters()) for part in parts}
     frozen = [part for part in parts if not any(weight.requires_grad for weight in part.parameters())]
     originals = [shapes[id(part)] for part in parts if is_trained[id(part)] and list(part.children())]
     return [part for part in frozen if shapes[id(part)] in originals]
 
 
-def _sized_weights(model: nn.Module) -> list[nn.Parameter]:
+def sized_weights(model: nn.Module) -> list[nn.Parameter]:
     return [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)]
 
 

@@ -15,7 +15,7 @@ from oomdoc.system.frames import Place
 from oomdoc.watcher.attribution.recorder import Recorder
 from oomdoc.watcher.observations import Loop, ModelCalls
 from oomdoc.watcher.steps.events import ModelCall, StepListener
-from oomdoc.watcher.steps.models import ModelList, live_modules, outermost
+from oomdoc.watcher.steps.models import ModelList, live_modules, outermost, sized_weights
 from oomdoc.watcher.steps.tracker import StepTracker
 from oomdoc.watcher.weights import weights_in
 
@@ -115,7 +115,7 @@ class ModelsInUse(StepListener):
         meter, clock = self._recorder.meter, self._newest_model_clock
         weights = [weight for found in self.model_list.found for weight in found.parameters() if weight.is_cuda]
         self._arrival_clocks = {id(weight): self._arrival_clocks.get(id(weight), clock) for weight in weights}
-        sized = [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)]
+        sized = sized_weights(model)
         addresses = meter.addresses_of(max(sized, key=torch.Tensor.numel)) if sized else []
         if addresses:
             self._calls[model] = ModelCalls(addresses[0], clock, clock)
