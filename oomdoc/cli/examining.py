@@ -1,6 +1,7 @@
 """Run `probe` or `fit` for someone who waits: print each part of the answer as it comes, and lose none to Ctrl-C."""
 
 import contextlib
+import functools
 import signal
 import time
 from collections.abc import Callable
@@ -34,10 +35,14 @@ def examine_and_report(examine: Callable[["Listener"], Record], output: Output) 
 
     with contextlib.ExitStack() as until_delivered:
 
-        def on_answer(record: Record, settled: "Settled") -> None:
+        @functools.cache  # so only the first answer does it
+        def handle_signals() -> None:
             numbers = (signal.SIGINT, *stop_signals())
             heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
             until_delivered.enter_context(handled(heeded, on_signal))
+
+        def on_answer(record: Record, settled: "Settled") -> None:
+            handle_signals()
             report.show_opening(record, part_count=settled)
 
         with listening(on_answer) as listener:

@@ -1,4 +1,4 @@
-"""Leave out an optional validation, by dropping the flag that asks for it. It comes only before a larger card."""
+"""Leave out an optional validation, by dropping the flag that asks for it. It is a last resort."""
 
 from collections.abc import Sequence
 

@@ -10,7 +10,7 @@ _NAME_CELLS = 44  # what a row has room for beside its figure, bar and share
 _VERBOSE_ROWS = 12
 
 
-def by_stage(record: Record, verbose: bool, count: int = 2) -> Section:
+def by_stage(record: Record, verbose: bool, count: int) -> Section:
     """Show the first `count` rankings of the model's stages: each as one line, or with `verbose` as a table."""
     for ranking in stages.rankings(record)[:count]:
         if not verbose:

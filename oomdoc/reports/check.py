@@ -85,13 +85,12 @@ def verdict(result: Checked) -> str:
 
 def workload(comparison: Comparison) -> str:
     record = comparison.after
-    assert record.workload and record.device and record.peak
+    assert record.workload and record.device
     job = record.workload
     size = f" at {format_shape(job.size)}" if job.size else ""
-    engine = wording.ENGINES.get(record.peak.engine or record.engine or "")
     name = PurePath(job.target).name if record.command == "fit" else job.model or job.target
     batch = f", batch {job.batch}" if job.batch else ""
-    return " · ".join(filter(None, [f"{name}{batch}{size}", record.device.name, engine]))
+    return " · ".join(filter(None, [f"{name}{batch}{size}", record.device.name, wording.engine_label(record)]))
 
 
 def tables(comparison: Comparison) -> Iterator[tuple[str, tuple[Growth, ...]]]:

@@ -46,7 +46,7 @@ def failed_request(record: Record) -> list[str]:
         return []
     dtype = f" {failure.dtype}" if failure.dtype else ""
     shape = f", for {format_shape(failure.shape)}{dtype}" if failure.shape else ""
-    # The expression and the operation are finding left out where the function's name already says the same.
+    # The expression and the operation are left out where the function's name already says the same.
     function = failure.function or ""
     called = (failure.expression or "").partition("(")[0].rpartition(".")[2]
     names = []

@@ -81,7 +81,7 @@ def _rest(record: Record, layout: _Layout, verbose: bool) -> Section:
     untried = [text(sentence, "yellow") for sentence in [wording.untried(record, verbose)] if sentence]
     remarks = chain(sections.notes(record), _guesses(record, verbose), untried)
     paragraphs = [_findings(record, layout.findings, verbose), *body, remarks]
-    return in_sequence(paragraphs, layout.is_spaced, follows_another=True)
+    return in_sequence(paragraphs, layout.is_spaced)
 
 
 def _findings(record: Record, count: int, verbose: bool) -> Section:

@@ -126,13 +126,7 @@ def _holders(record: Record, verbose: bool) -> Section:
     is_mac = bool(record.failure and "MPS" in (record.failure.message or ""))
     meanings = {**MEANINGS, "non-PyTorch": "Metal's own, for this job"} if is_mac else MEANINGS
     if record.peak:
-        if record.peak.at_failure:
-            when = "when memory ran out"
-        elif record.timeline:
-            when = "at the peak"
-        else:
-            when = "at the dump"
-        yield heading(f"Where the {format_bytes(total_bytes)} was, {when}")
+        yield heading(f"Where the {format_bytes(total_bytes)} was, {wording.moment(record)}")
     else:
         total_bytes = (record.device and record.device.total_bytes) or total_bytes
         whole = "the Mac's limit of" if is_mac else "the card's"

@@ -81,7 +81,7 @@ def ceiling_name(knob: Knob) -> str:
     return f"Largest {name} ({place if len(place) <= _LONGEST_PATH else PurePath(place).name})"
 
 
-def coverage(record: Record, is_verbose: bool = True) -> list[str]:
+def coverage(record: Record, is_verbose: bool) -> list[str]:
     if not record.coverage:
         return []
     found = record.coverage

@@ -9,14 +9,14 @@ from oomdoc.reports import fixes_wording, left_out, wording
 from oomdoc.reports.sections import Section, columns, heading, indented, text
 
 
-def section(record: Record, count: int, verbose: bool, patch_lines: int = 0) -> Section:
+def section(record: Record, count: int, verbose: bool, patch_lines: int) -> Section:
     """Show the first `count` fixes and how to apply them, and say so if none is enough.
 
     A script's first fix stands apart, with at most `patch_lines` of its patch.
     """
     first = fixes_wording.to_do(record)
     if first:
-        yield from _to_do(record, first, patch_lines)
+        yield from _to_do(first, patch_lines)
     if first and not verbose:
         if others := fixes_wording.others(record, count - 1):
             yield text(others, "dim")
@@ -31,7 +31,7 @@ def section(record: Record, count: int, verbose: bool, patch_lines: int = 0) -> 
         yield from (text(sentence, "dim") for sentence in fixes_wording.skipped(record, verbose))
 
 
-def _to_do(record: Record, fix: TriedFix, patch_lines: int) -> Section:
+def _to_do(fix: TriedFix, patch_lines: int) -> Section:
     yield Text.assemble(text(f"Do this: {fix.title}. ", "bold"), text(fixes_wording.promise(fix)))
     lines = fix.code.split("\n") if fix.code else []
     if len(lines) > patch_lines:
@@ -51,7 +51,7 @@ def _to_copy(line: str, style: str = "", spaces: int = 2) -> Text:
     return Text(" " * spaces + wording.printable(line), style, no_wrap=True, overflow="ignore")
 
 
-def mark_of(fits: bool, is_close: bool, fit_mark: str = "✓") -> Text:
+def mark_of(fits: bool, is_close: bool, fit_mark: str) -> Text:
     if not fits:
         return Text("✗", style="red")
     return Text("!", style="yellow") if is_close else Text(fit_mark, style="green")

@@ -23,11 +23,9 @@ def first_that_fits(roomiest_first: Iterable[Section], above: Iterable[Renderabl
     return iter(parts)
 
 
-def in_sequence(
-    paragraphs: Iterable[Iterable[RenderableType]], is_spaced: bool, follows_another: bool = False
-) -> Section:
-    """Chain the paragraphs that are not empty, with blank lines between them if `is_spaced`."""
-    for index, paragraph in enumerate(filter(None, map(list, paragraphs))):
-        if is_spaced and (index or follows_another):
+def in_sequence(paragraphs: Iterable[Iterable[RenderableType]], is_spaced: bool) -> Section:
+    """Chain the paragraphs that are not empty, with a blank line before each if `is_spaced`."""
+    for paragraph in filter(None, map(list, paragraphs)):
+        if is_spaced:
             yield Text()
         yield from paragraph

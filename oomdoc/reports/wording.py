@@ -74,7 +74,7 @@ def is_good_news(record: Record) -> bool:
 
 
 def mark(record: Record) -> str:
-    """The headline's. A question mark stands for good news about a job of which some part was not seen."""
+    """The headline's mark. A question mark stands for good news about a job of which some part was not seen."""
     if is_good_news(record):
         return "?" if left_out.unseen(record) else "✓"
     return "!" if record.fits or record.close_call else "✗"
@@ -86,8 +86,7 @@ def verdict(record: Record) -> str:
 
 
 def verdict_lines(record: Record) -> tuple[str, str]:
-    """The same in two parts. The second is what a script that runs out needs, which is known later."""
-    first, second = _outcome(record), ""
+    """The verdict in two parts. The second is what a script that runs out needs, which is known later."""
     if record.command == "fit" and record.device and record.workload:
         need = _need(record) if record.peak else ""
         first, second = fit_wording.outcome(record, need, _is_too_large_to_index(record))
@@ -95,6 +94,8 @@ def verdict_lines(record: Record) -> tuple[str, str]:
             first = f"{first} {_card(record)}."
         else:
             second = f"{second} {_card(record)}.".lstrip()
+    else:
+        first, second = _outcome(record), ""
     return f"{close_call.warning(record)} {first}" if record.close_call else first, second
 
 
@@ -409,7 +410,7 @@ def run_remarks(record: Record) -> Iterator[str]:
     if run.ended in ("step_limit", "interrupted") and record.peak:
         unseen = "" if run.saw_validation else ", before any epoch end or validation: those were not seen"
         yield f"It was stopped after {counted(run.steps, 'step')}{unseen}."
-    if record.peak and is_good_news(record) and run.ended != "error":
+    if record.peak and is_good_news(record):
         yield "nvidia-smi stays high between steps: that is cache and context, not a leak."
     if run.diverted_files:
         size = f"; {format_bytes(run.diverted_bytes)}" if run.diverted_bytes else ""

@@ -1,4 +1,4 @@
-"""The devices of one command, and the part that each plays. Only this file knows which are real or shared."""
+"""The devices of one command, and the part that each plays."""
 
 import contextlib
 import dataclasses

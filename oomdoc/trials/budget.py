@@ -17,7 +17,7 @@ class OutOfTime(Exception):
 class Budget:
     """The time that one command may take, counted from when this is made.
 
-    `started` makes one, and `Devices` tells it by `on_end` how to kill the trials under way. `examine` calls `enforce`
+    `Devices` makes one, and tells it by `on_end` how to kill the trials under way. `examine` calls `enforce`
     once there is a verdict, and wraps each further question in `trying`. A runner calls `check` before and after each
     trial. Setting `interrupted` ends it at any time.
     """

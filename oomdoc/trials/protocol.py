@@ -39,7 +39,7 @@ class WorkerSetup:
 class TrialRequest:
     """Asks a worker for one trial.
 
-    Without a plan, a trial works one out and measures nothing. A survey only describes the real card.
+    Without a plan, a trial works one out. A survey only describes the real card.
     """
 
     options: Options

@@ -24,7 +24,7 @@ from oomdoc.watcher.case import Case
 
 @dataclass(frozen=True)
 class ScriptContext(FixContext):
-    """`find_fixes` makes one. Its runner remembers trials, so a question that is asked twice costs nothing more."""
+    """search/find_fixes.py makes one. Its runner remembers trials, so asking a question again costs nothing."""
 
     runner: Runner
     cases: tuple[Case, ...]  # what watching it showed, in the whole job and where it ran out

@@ -10,8 +10,8 @@ from oomdoc.editing.rewrites import Rewrite
 _FIRST_WITH_DTYPE = (4, 56)  # transformers called it `torch_dtype` before, as diffusers does
 
 
-def with_dtype(file: PythonFile, call: ast.Call, dtype: str, is_diffusers: bool = False) -> Iterator[Rewrite]:
-    is_old = is_diffusers or keyword_of(call, "torch_dtype") or _version_of("transformers") < _FIRST_WITH_DTYPE
+def with_dtype(file: PythonFile, call: ast.Call, dtype: str, is_diffusers: bool) -> Iterator[Rewrite]:
+    is_old = is_diffusers or keyword_of(call, "torch_dtype") or _transformers_version() < _FIRST_WITH_DTYPE
     torch, imports = file.importing("torch", None, call)
     yield from imports
     yield file.set_keyword(
@@ -19,8 +19,8 @@ def with_dtype(file: PythonFile, call: ast.Call, dtype: str, is_diffusers: bool 
     )
 
 
-def _version_of(package: str) -> tuple[int, ...]:
+def _transformers_version() -> tuple[int, ...]:
     try:
-        return tuple(map(int, importlib.metadata.version(package).split(".")[:2]))
+        return tuple(map(int, importlib.metadata.version("transformers").split(".")[:2]))
     except importlib.metadata.PackageNotFoundError:
         return ()

@@ -63,7 +63,7 @@ def of_learning(before: Training, after: Training) -> Iterator[str]:
 
 
 def of_details(before: Training, after: Training) -> Iterator[str]:
-    """For the same: the lesser ways in which the results differ, or may."""
+    """For micro-batches: the lesser ways in which the results differ, or may."""
     if before.has_batch_norm:
         yield BATCH_NORM
     elif before.changes_buffers:
@@ -76,7 +76,7 @@ def of_details(before: Training, after: Training) -> Iterator[str]:
 
 
 def of_length(before: Coverage | None, after: Coverage | None) -> Iterator[str]:
-    """For the same, from two runs to the end. An epoch may gain or lose its last, short step, and be as long."""
+    """For micro-batches: a change in the job's count of steps, beyond each epoch's last, short one."""
     if not (before and after):
         return
     short_steps = max(before.epochs, 1) if before.epochs == after.epochs else 0

@@ -1,1 +1,1 @@
-"""A script as a job: running it unedited, overriding its settings, and shortening its epochs."""
+"""A script as a job: running it unedited in a trial, choosing its batches, and noting how it trains."""

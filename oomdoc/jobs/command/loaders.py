@@ -170,7 +170,7 @@ class Loaders(StepListener):
             reader = SampleReader(loader.dataset, loader.collate_fn, loader.batch_sampler is not None)
             is_over = functools.partial(self._shortener.effort.patience.has_run_out, f"scan {len(self.scans) + 1}")
             place = known.place if known else frames.users_place()
-            self.scans[key] = Scan(len(indices), 0, place)
+            self.scans[key] = Scan(len(indices), 0)
             with contextlib.suppress(Exception):  # its keys are not 0 to N, or the script will meet the error itself
                 self.scans[key] = scan(reader, indices, place, is_over)
         return self.scans[key] if self.scans[key].scanned else None

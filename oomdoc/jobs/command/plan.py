@@ -9,7 +9,6 @@ from oomdoc.editing.rewrites import Rewrite
 from oomdoc.editing.sites import Stack
 from oomdoc.jobs.settings.switches import Switch
 from oomdoc.record.options import Options
-from oomdoc.system.frames import Place
 from oomdoc.system.units import Shape
 from oomdoc.watcher.case import LargeSample
 
@@ -42,7 +41,6 @@ class Scan:
 
     total: int
     scanned: int
-    place: Place | None = None  # of its loader
     rankings: tuple[Ranking, ...] = ()  # for each part that varies
     outlier: LargeSample | None = None
     is_slow: bool = False

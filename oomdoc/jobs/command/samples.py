@@ -104,7 +104,7 @@ def scan(reader: SampleReader, indices: Sequence[int], place: Place | None, is_o
     """Rank the samples by size. They are read in a seeded random order, so that a part stands for the whole."""
     total = len(indices)
     if reader.is_uniform:
-        return Scan(total, total, place)
+        return Scan(total, total)
     with own_random_numbers():
         started_seconds = time.monotonic()
         all_parts, draws = _draws(reader, indices, is_over)
@@ -122,7 +122,6 @@ def scan(reader: SampleReader, indices: Sequence[int], place: Place | None, is_o
     return Scan(
         total=total,
         scanned=min(draws, total),
-        place=place,
         rankings=tuple(rankings.values())[:_MAX_PARTS],
         outlier=_large_sample(outlier, total, place) if outlier else None,
         is_slow=is_slow,

@@ -40,7 +40,7 @@ class SiteFinder(StepListener):
         patches.PIPELINE_PARTS.wrap_on_import(self._make_pipeline)
         patches.PIPELINE_MOVE.wrap_on_import(self._move_pipeline)
 
-    def made(self, model: nn.Module, is_replicated: bool = False) -> Made:
+    def made(self, model: nn.Module, is_replicated: bool) -> Made:
         made = self._modules.get(model) or Made(type(model).__name__, ())
         methods = (name for name in _METHODS if hasattr(type(model), name))
         can_use_own = getattr(model, "supports_gradient_checkpointing", True)

@@ -40,7 +40,7 @@ _PATH_IN_SHELL = re.compile(rf"[\w./-]+(?:{'|'.join(map(re.escape, ('.sh', *CONF
 class Sources:
     """Lists a job's switches. Each list has first those that would overrule the later ones.
 
-    `with_knobs` makes one from the plan. It takes `near` first, and the other lists only where that is not enough.
+    `KnobChooser` makes one from the plan. It takes `near` first, and the other lists only where that is not enough.
     """
 
     def __init__(self, readings: Readings, seen: Iterable[Switch], options: Options) -> None:

@@ -82,7 +82,7 @@ class Slot(NamedTuple):
 class Counters:
     """Finds one loop's counters, keeps their rates up to date, and traces them.
 
-    Each `LoopHistory` has one. At the end of each round that is worth it, the loop's pass calls `read`, and hands back
+    Each `LoopHistory` has one. At the end of each round that is worth it, its `Rounds` calls `read`, and hands back
     what it got the time before. The first two readings search the frames; later ones follow the paths that were found.
     """
 

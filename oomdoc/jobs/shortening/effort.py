@@ -5,7 +5,6 @@ ways, and does so through `Patience`. All the amounts are judgements, which trad
 no counter foretells. For scale, a step of ResNet-50 makes 700 allocations.
 """
 
-import math
 import time
 from collections import Counter
 from collections.abc import Hashable
@@ -36,11 +35,9 @@ _READING_SECONDS = {True: 10, False: 1}  # for the items of a stream, by whether
 
 
 class Effort:
-    """Answers whether to go on running for real. The shortener makes one, and it and `Rounds` ask."""
+    """Answers whether to go on running for real. `ScriptRun` makes one, and the shortener holds it for all who ask."""
 
-    def __init__(
-        self, route: Route, patience: Patience, timeout_seconds: float, most_seconds: float = math.inf
-    ) -> None:
+    def __init__(self, route: Route, patience: Patience, timeout_seconds: float, most_seconds: float) -> None:
         self.is_whole = route is Route.WHOLE
         self.patience = patience
         self._most_seconds = min(most_seconds, _TIMEOUT_SHARE * timeout_seconds)

@@ -43,8 +43,8 @@ class Reading(NamedTuple):
 class Progress(StepListener):
     """Counts a job's steps and epochs as the whole job would.
 
-    The shortener makes one, and has it listen before itself. `Rounds` takes a `reading` as each round starts, and calls
-    `add` for those that it leaves out.
+    The shortener makes one, and `ScriptRun` has it listen before the shortener. `Rounds` takes a `reading` as each
+    round starts, and a `Jump` calls `add` for those that it leaves out.
     """
 
     def __init__(self, tracker: StepTracker) -> None:

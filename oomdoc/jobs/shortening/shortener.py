@@ -1,4 +1,4 @@
-"""Follows all the loops of a job in one trial, and ends the trial where its route does."""
+"""Follows all the loops of a job in one trial, and counts its epochs."""
 
 import contextlib
 import math

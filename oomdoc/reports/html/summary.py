@@ -41,7 +41,7 @@ def status(record: Record) -> tuple[str, str]:
     """A class for the verdict's colour, and a mark that says the same without colour."""
     if record.fits is False and not record.close_call:
         return "bad", "✗"
-    if not wording.is_good_news(record) or (record.run and record.run.ended == "error"):
+    if not wording.is_good_news(record):
         return "warn", "!"
     if wording.mark(record) == "?":
         return "warn", "?"

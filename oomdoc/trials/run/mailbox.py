@@ -17,7 +17,8 @@ class Progress:
 class Mailbox:
     """A process makes `PID.torch` as it imports torch, `PID.progress` as it starts CUDA, and `PID.record` at its end.
 
-    It may also leave `PID.snapshot` or `PID.crash`. Three files are signals: `stop`, `paused` and `last_call`.
+    It may also leave `PID.snapshot`, `PID.case` or `PID.crash`. Three files are signals: `stop`, `paused` and
+    `last-call`.
     """
 
     folder: Path
