@@ -114,7 +114,7 @@ def _bytes_of_loss(loss: LossUse, share: Share) -> int:
 
 
 def _logits_cure(case: Case) -> str:
-    if case.trials and case.trials.is_model and not case.trials.is_inference:
+    if case.trials and case.trials.takes_chunked_loss:
         return "Use --chunked-loss, which makes the logits of a few positions at a time."
     if case.fullest.seen.steps and not case.fullest.seen.training_steps:
         return "Ask only for the logits that you need, as with logits_to_keep=1, or score a few positions at a time."

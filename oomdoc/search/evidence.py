@@ -28,7 +28,7 @@ def case_with_evidence(
     large_samples: list[LargeSample] = [scan.outlier for scan in scans if scan.outlier]
     evidence = TrialEvidence(
         is_model=not plan.script,
-        is_inference=options.inference,
+        takes_chunked_loss=not (plan.script or options.inference) and plan.predicts_next_token,
         chose_samples=any(scan.rankings for scan in scans),
         large_sample=max(large_samples, key=lambda sample: sample.ratio, default=None),
         cures=cures,

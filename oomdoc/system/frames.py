@@ -22,7 +22,7 @@ _SCRIPTS_FOLDER = sysconfig.get_path("scripts").replace("\\", "/")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
 _PLUMBING = re.compile(r"/lib/python\d[\d.]*/|/Python\d+/Lib/|/torchinductor_|^<(?!ipython|stdin|python-input)")
 _GENERATED = re.compile(r"/(\w+)(?:\.\w+){2,}\.py$")  # named after its package, as torch_geometric's are
-_NATIVE = re.compile(r"^(\?*|.*\.(c|cc|cpp|cu|cuh|h|hpp|pyx|pxi|so[\d.]*|S))$")
+_NATIVE = re.compile(r"^(\?*|.*\.(c|cc|cpp|cu|cuh|h|hpp|pyx|pxi|so[\d.]*|o|S))$")
 
 USER, LIBRARY, TORCH, PLUMBING = range(4)  # from the most telling to the least
 

@@ -49,7 +49,7 @@ class TrialEvidence:
     """What `probe` and `fit` know beyond one watched run."""
 
     is_model: bool = False  # so its fixes are flags of `probe`
-    is_inference: bool = False
+    takes_chunked_loss: bool = False  # `probe` would not refuse that flag
     chose_samples: bool = False  # the trial put the largest samples into its batches
     large_sample: LargeSample | None = None
     cures: tuple[CureTrial, ...] = ()

@@ -561,7 +561,8 @@ def test_probe_finds_the_loss_and_charges_a_shared_module_to_each_block(oomdoc, 
     arguments = ["--memory", "2GiB", "--batch", 1, "--size", 8192, "--no-search", "--no-fixes"]
     record = oomdoc("probe", "model.py", *arguments, record=True).record
     (finding,) = record["findings"]
-    assert (finding["kind"], "--chunked-loss" in finding["cure"]) == ("large_loss", True)
+    assert finding["kind"] == "large_loss" and "a few positions at a time" in finding["cure"]
+    assert "--chunked-loss" not in finding["cure"]  # which only a model of transformers takes
     assert finding["bytes"] == pytest.approx(4 * 8192 * 32000 * 4, rel=0.01)  # logits, log-softmax, two gradients
     sizes = {each["name"]: each["bytes"] for each in record["modules"]}
     assert [sizes[f"{block}.1"] for block in (1, 2, 3, 4)] == [8192 * 64 * 4] * 4

@@ -143,6 +143,20 @@ def test_the_largest_entry_of_a_table_that_is_looked_up_by_the_step_is_met(oomdo
     assert "in epoch 3 of 4" in headline(oomdoc("fit", *QUICK, "train.py"))
 
 
+def test_results_that_are_freed_after_the_peak_are_not_charged_to_a_graph(oomdoc, script):
+    script("""
+        for epoch in range(2):
+            kept = []
+            for step in range(300):
+                out = net(torch.zeros(1, 1).cuda())
+                learn(torch.zeros(1, 1))
+                kept.append(net[0](torch.zeros(1, 1).cuda()).detach())
+            evaluate(64 - 32 * epoch)
+    """)
+    holders = oomdoc("fit", *QUICK, "train.py", record=True).record["holders"]
+    assert sum(holder["bytes"] for holder in holders if holder["variable"] == "out") <= 4 * MIB
+
+
 def test_a_list_that_is_emptied_only_once_goes_on_growing(oomdoc, script):
     script("""
         kept = []

@@ -221,8 +221,8 @@ def test_a_fit_page_says_what_was_run_and_how_to_apply_a_fix():
     said = words(FIT)
     for expected in (
         "train.py --lr 0.1",
-        "Tried 3 training steps",
-        "Not tried validation",
+        "Seen 3 training steps",
+        "Not seen validation",
         "The batch was set through --bs",
         "The size was set through SIDE at train.py:4, 9: a constant",
         "Add to your command: --bs 32 --accum 2",

@@ -55,12 +55,13 @@ def holders_at(look: Inspection, moment: int) -> tuple[Holder, ...]:
 def _unheld_by_kind(look: Inspection, categories: dict[Block, str]) -> dict[str, list[Block]]:
     """Group the blocks that no variable holds by the kind of holder that they are shown as."""
     unheld: dict[str, list[Block]] = defaultdict(list)
+    still_alive = set(look.blocks)  # no graph of now holds a block that has been freed since
     for block, category in categories.items():
         if block in look.in_cycle:
             kind = "garbage"
         elif block in look.tensors or category == "workspace":
             continue
-        elif category == "kept" and look.graph_nodes and look.may_be_saved(block):
+        elif category == "kept" and block in still_alive and look.graph_nodes and look.may_be_saved(block):
             kind = "old graph"
         elif category == "activations":
             kind = "graph"
