@@ -124,6 +124,7 @@ LOADER_INIT = Point("torch.utils.data:DataLoader", "__init__")
 LOADER_ITERATOR = Point("torch.utils.data:DataLoader", "_get_iterator")
 LOADER_INDICES = Point("torch.utils.data:DataLoader", "_index_sampler")
 REPLACE_PROCESS = (Point("os", "execv"), Point("os", "execve"))
+RUN_CHILD = Point("multiprocessing.process:BaseProcess", "_bootstrap")
 FORK_PROCESS = Point("multiprocessing.context:ForkProcess", "_Popen")
 SPAWN_PROCESS = (
     Point("multiprocessing.context:SpawnProcess", "_Popen"),

@@ -130,6 +130,7 @@ class ScriptRun:
             patches.COMPILER_IS_OFF.set(True)
         keep_parsers_messages()
         forks.fork_until_cuda_starts()
+        forks.follow_children()
         cuda.when_started(self._on_cuda)
         hooks.loops, hooks.branches, hooks.is_compiling = self._shortener, self._branches, is_dynamo_compiling
         saving.has_trained = lambda: context.tracker.backwards > 0

@@ -1,13 +1,15 @@
 """A job that uses the GPU in a child that `multiprocessing` has started."""
 
-import multiprocessing
-import multiprocessing.util
 import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from oomdoc.compat import patches
+
+Ending = Callable[[BaseException | None], object]  # takes the error that ended the child, if one did
+
+_endings: list[Ending] = []
 
 
 def fork_until_cuda_starts() -> None:
@@ -27,7 +29,27 @@ def is_loaders_worker() -> bool:
     return torch.utils.data.get_worker_info() is not None
 
 
-def at_end_of_child(action: Callable[[BaseException | None], object]) -> None:
-    """In such a child, call `action` with its error or None as it ends. Its code never returns to ours."""
-    if multiprocessing.parent_process():
-        multiprocessing.util.Finalize(None, lambda: action(sys.exc_info()[1]), exitpriority=sys.maxsize)
+def follow_children() -> None:
+    """Make `at_end_of_child` work in each child from now on, and in this process if it is about to become one."""
+    patches.RUN_CHILD.wrap(_run_child)
+
+
+def at_end_of_child(ending: Ending) -> None:
+    """In such a child, call `ending` as it ends. Its code never returns to ours."""
+    _endings.append(ending)
+
+
+def _run_child(bootstrap: Callable[..., int], process: Any, *args: Any, **kwargs: Any) -> int:
+    """Tell the endings before multiprocessing swallows the error. In Python 3.13 its own exit hooks come too late."""
+    _endings.clear()  # they are the parent's
+    own_run = process.run
+
+    def run() -> None:
+        try:
+            own_run()
+        finally:
+            for ending in _endings:
+                ending(sys.exc_info()[1])
+
+    process.run = run
+    return bootstrap(process, *args, **kwargs)

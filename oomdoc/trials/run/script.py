@@ -99,6 +99,7 @@ class _Script:
         frames.show_paths_from(Path(self._job.folder))
         debug.start_logging()
         after_torch_import(self._on_torch)
+        forks.follow_children()
         if self._job.max_steps:  # so that the report can name what the steps did not reach
             rewriting.start()
         if self._is_first:
