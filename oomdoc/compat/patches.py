@@ -123,6 +123,7 @@ LIGHTNING_SAVES = (
 LOADER_INIT = Point("torch.utils.data:DataLoader", "__init__")
 LOADER_ITERATOR = Point("torch.utils.data:DataLoader", "_get_iterator")
 LOADER_INDICES = Point("torch.utils.data:DataLoader", "_index_sampler")
+MAP_DATASET = Point("datasets.arrow_dataset:Dataset", "map")
 REPLACE_PROCESS = (Point("os", "execv"), Point("os", "execve"))
 RUN_CHILD = Point("multiprocessing.process:BaseProcess", "_bootstrap")
 FORK_PROCESS = Point("multiprocessing.context:ForkProcess", "_Popen")

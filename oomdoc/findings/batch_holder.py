@@ -36,6 +36,9 @@ def _input_of(share: Share, case: Case) -> Shape | None:
     if not case.seen.open_input:
         return None
     step_input = case.seen.open_input[1]
+    later = (one for loop in case.fullest.seen.loops.values() for one, *_ in loop.record_inputs)
+    if any(one.place == step_input.place and one.elements > step_input.elements for one in later):
+        return None  # the job went on to a larger one, whose results these may be
     return step_input.shape if any(step_input.place in life.origin.lines for life in share.lives) else None
 
 

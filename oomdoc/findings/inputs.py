@@ -15,7 +15,7 @@ from oomdoc.trace.lives import OPTIONAL_WORKSPACE, Life, Trace, peak_of
 from oomdoc.watcher.case import Case, LargeSample
 from oomdoc.watcher.differences import stands_out
 from oomdoc.watcher.observations import Loop, StepInput
-from oomdoc.watcher.steps.phases import FORWARD, OPTIMIZER
+from oomdoc.watcher.steps.phases import FORWARD, INFERENCE, OPTIMIZER
 
 # All of these are judgements.
 _SAFE_SHARE = 0.7  # of the room beside the resting memory. The rest is a margin for the cache
@@ -32,7 +32,9 @@ _FAILED_RISE_FACTOR = 1.3
 def input_spike(case: Case) -> Suspect | None:
     if case.trials and case.trials.large_sample:
         finding: Finding | None = _of_the_data(case.trials.large_sample, is_short=case.is_short)
-    elif case.trials and case.trials.chose_samples:  # so any spike is the trial's own doing
+    elif (case.trials and case.trials.chose_samples) or _is_first_training_call(
+        case
+    ):  # so any spike is the trial's own doing
         return None
     else:
         finding = _of_the_model(case) or _of_any_tensor(case)
@@ -43,6 +45,13 @@ def input_spike(case: Case) -> Suspect | None:
     if trace and trace.peak_bytes - _at_usual_size(trace).peak_bytes < NOTABLE_SHARE * trace.peak_bytes:
         return None
     return Suspect(finding, _at_usual_size)
+
+
+def _is_first_training_call(case: Case) -> bool:
+    """Whether it ran out with gradients, after calls without. Their inputs do not say what is usual in training."""
+    if not case.ran_out or case.seen.training_steps or case.peak.phase != FORWARD or not case.trace:
+        return False
+    return any(life.phase == INFERENCE for life in case.trace.lives)
 
 
 def _stays_large(case: Case) -> bool:

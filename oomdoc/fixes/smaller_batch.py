@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from oomdoc.fixes.fix import Edit, Fix, FixContext, Saves, ScriptContext
 from oomdoc.fixes.scripts import results
+from oomdoc.record.outcome_kinds import FITS
 
 _INTRUSIVENESS_IN_INFERENCE = 4  # after the cures
 
@@ -28,12 +29,16 @@ class SmallerBatch(Fix):
         return [Edit("smaller_batch", f"batch {batch}", "slower", {"batch": batch}) for batch in batches]
 
     def script_variants(self, script: ScriptContext) -> Sequence[Edit]:
-        """From the safe batch down, if that is known."""
+        """From the safe batch down. Where time ran out before that was found, those that were seen to fit."""
         knob, batch = script.facts.batch_knob, script.options.batch
         if not knob or not batch:
             return ()
         safe = script.ceilings.safe_batch if script.ceilings else None
-        values = map(knob.value_at, [safe, *halvings(safe)] if safe and safe < batch else halvings(batch))
+        batches = [safe, *halvings(safe)] if safe and safe < batch else halvings(batch)
+        if script.runner.budget.ended_by and not safe:
+            points = reversed(script.runner.points_for(script.options))
+            batches = [point.batch for point in points if point.outcome == FITS and point.size == script.options.size]
+        values = map(knob.value_at, batches)
         name = "batch" if script.facts.turns_batch else knob.spelling.rstrip("=")
         price = "a smaller effective batch" if script.facts.turns_batch else "a smaller job"
         return [Edit("smaller_batch", f"{name} {value}", price).by_settings((knob, value)) for value in values]

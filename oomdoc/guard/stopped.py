@@ -24,6 +24,8 @@ _SENTENCES = {
 }
 _NAMED_IN_A_NOTE = 4  # a judgement, to keep a note short
 
+_LONGEST_NAME = 30  # characters of a file's name that a note shows, so that two fit on a line
+
 
 @dataclass(frozen=True)
 class Prevented:
@@ -38,7 +40,8 @@ class Prevented:
 
     def notes(self) -> list[str]:
         """The notes for a report on trials, whose output is not kept."""
-        names = first_few(list(dict.fromkeys(Path(path).name for path in self.files)))
+        all_names = dict.fromkeys(Path(path).name for path in self.files)
+        names = first_few([name if len(name) <= _LONGEST_NAME else f"…{name[-_LONGEST_NAME:]}" for name in all_names])
         size = f"; {format_bytes(self.written_bytes)}" if self.written_bytes else ""
         discarded = f"Your files are untouched: what the code wrote or deleted was discarded ({names}{size})."
         return [discarded, *self.stopped_notes()] if self.files else self.stopped_notes()

@@ -47,6 +47,7 @@ _PHASES = {
     "backward": "in backward",
     "optimizer": "in the optimizer's step",
 }
+_LONGER_BUDGET = 5  # times the one that ran out. A judgement: the slowest jobs get three trials in a usual one
 _MOST_UNTRIED = 5  # that a short report names
 _NOTABLE_SAMPLE_RATIO = 2  # of a sample's cost to its own size, from which the report gives it; a judgement
 _USUAL_SIZE_MULTIPLE = 8  # sizes in steps no larger than this are mentioned only with --verbose; a judgement
@@ -107,7 +108,8 @@ def untried(record: Record, verbose: bool = True) -> str:
     shown = record.untried[: _MOST_UNTRIED - 1] if is_long else record.untried
     names = "; ".join(shown) + (f"; and {len(record.untried) - len(shown)} more" if is_long else "")
     if record.stopped_by == BUDGET and record.options:
-        return f"Not tried within {record.options.budget_seconds:g} s: {names}. For those, raise --budget."
+        seconds = record.options.budget_seconds
+        return f"Not tried within {seconds:g} s: {names}. For those, give --budget {_LONGER_BUDGET * seconds:g}."
     return f"Not tried, since it was stopped: {names}."
 
 

@@ -154,7 +154,17 @@ class FixChooser:
         if not together and not enough_alone:  # so the harshest of each subject gets its turn
             harshest = {fix.subject or fix: fix for fix in milder}.values()
             together = self._together([fix for fix in milder if fix in harshest], doubtful)
-        return self._in_mildest_variants(self._pruned(together)) if together else enough_alone
+        if not together:
+            return enough_alone
+        untried_count = len(self._trials.untried)
+        mildest = self._in_mildest_variants(self._pruned(together))
+        # With no time to soften it, it has every fix at its strongest. One fix is then better, even as a close call.
+        is_cut_short = len(self._trials.untried) > untried_count
+        alone = (enough_alone or self._lenient()._first_enough_alone()) if is_cut_short else None
+        return alone or mildest
+
+    def _first_enough_alone(self) -> Combination | None:
+        return next(filter(self._is_enough, map(self._in_mildest_variants, self._singles())), None)
 
     def _together(self, fixes: list[Fix], doubtful: list[Fix]) -> Combination | None:
         """All the fixes at their strongest, less as few of the `doubtful` as it takes to be enough."""
@@ -238,6 +248,8 @@ class FixChooser:
                 continue
             variants = list(self._variants[fix])
             likeliest = variants[:_LIKELIEST_VARIANTS] if self._context.plan.script else ()
+            if self._runner.budget.ended_by:  # only what is remembered can be asked, and that costs nothing
+                likeliest = variants
             enough = next((variant for variant in likeliest if self._is_enough({**combination, fix: variant})), None)
             if enough:
                 combination = {**combination, fix: enough}

@@ -9,7 +9,6 @@ from oomdoc.record.outcome_kinds import MEMORY
 from oomdoc.record.schema import Ceilings
 from oomdoc.search.devices import Devices, Measurement
 from oomdoc.trials.budget import OutOfTime
-from oomdoc.trials.outcome import Outcome
 from oomdoc.watcher.case import Case, CureTrial, LargeSample, TrialEvidence
 
 
@@ -45,15 +44,16 @@ def cures_of_card(devices: Devices, options: Options, measurement: Measurement) 
     tried = {}
     if measurement.on_card.kind == MEMORY:
         with contextlib.suppress(OutOfTime):
-            tried["fragmentation"] = _fits_when_expandable(devices, options, measurement.need)
+            tried["fragmentation"] = _fits_when_expandable(devices, options, measurement)
             tried["other_process"] = _fits_alone(devices, options)
     return tuple(CureTrial((kind,), fits) for kind, fits in tried.items() if fits is not None)
 
 
-def _fits_when_expandable(devices: Devices, options: Options, need: Outcome) -> bool | None:
+def _fits_when_expandable(devices: Devices, options: Options, measurement: Measurement) -> bool | None:
     if not devices.simulator or options.expandable_segments:
         return None
-    if need.allocated_bytes > devices.card.usable_bytes:  # no layout makes room for more than there is
+    tensor_bytes = max(measurement.need.allocated_bytes, measurement.later_tensor_bytes)
+    if tensor_bytes > devices.card.usable_bytes:  # no layout makes room for more than there is
         return False
     return devices.simulator.run(dataclasses.replace(options, expandable_segments=True)).fits
 

@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 from oomdoc.jobs.command.plan import ScriptPlan
 from oomdoc.jobs.plan import Plan, Size
 from oomdoc.record.cards import COMMON_CARDS, find_card
+from oomdoc.record.nccl import with_nccl
 from oomdoc.record.options import Options
 from oomdoc.record.outcome_kinds import FITS, MEMORY
 from oomdoc.record.schema import CardCeiling, Ceilings
@@ -23,6 +24,7 @@ _FOLLOWING_SHARE = 0.9  # of the knob. A batch that is only rounded down stays a
 # Of the batch. Each halving costs a trial: a script's are slow, and other cards are only there to compare.
 _SCRIPT_TOLERANCE = 0.03
 _OTHER_CARD_TOLERANCE = 0.04
+_ROOMY_SHARE = 0.85  # of the card, at which a first batch is aimed. A judgement: it should fit at once, and clearly
 
 
 def find_ceilings(
@@ -75,6 +77,18 @@ def find_ceilings(
     with budget.trying("the largest batch on other cards"):
         ceilings = dataclasses.replace(ceilings, other_cards=tuple(search.result() for search in other_cards))
     return dataclasses.replace(ceilings, confirmed=confirmed, tried=searched_on.points_for(options))
+
+
+def find_any_batch(devices: Devices, options: Options) -> None:
+    """Halve the batch that the first trial predicts, until one fits. The runner remembers that for the fixes."""
+    runner, first = devices.search_runner, devices.first_trial
+    if not (runner and options.batch and first.passing_bytes > 0):
+        return
+    room_bytes = _ROOMY_SHARE * with_nccl(runner.card, options).usable_bytes - first.resting_bytes
+    batch = max(1, min(options.batch // 2, int(options.batch * room_bytes / first.passing_bytes)))
+    batch = 1 << (batch.bit_length() - 1)  # a job is least likely to refuse a power of two
+    while batch and runner.run(dataclasses.replace(options, batch=batch)).kind == MEMORY:
+        batch //= 2
 
 
 def _with_batch(

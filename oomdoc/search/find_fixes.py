@@ -66,14 +66,18 @@ class FixFinder:
 
     def _find(self, runner: Runner, ceilings: Ceilings | None) -> FoundFixes:
         context, trials, chooser = self._opened(runner, ceilings)
+        had_time = not runner.budget.ended_by
         choice = Choice() if trials.fits_as_it_is else chooser.choose()
+        if had_time and runner.budget.ended_by and self._plan.script:  # so choose again, among all that is remembered
+            return self._find(runner, ceilings)
         listed = self._listed(trials, chooser, choice)
         fixes = _ranked(listed, choice)
         recommended = context.options_with(combined(choice.on_one_card)) if choice.on_one_card else None
         if recommended and fixes and fixes[0].recommended:
             fixes = (self._confirmed(fixes[0], recommended), *fixes[1:])
         missing = {} if runner.run(self._options).fits else chooser.titles_by_missing_library
-        runner.budget.untried += trials.untried
+        advised = [fix.title for fix in choice.best or ()]
+        runner.budget.untried += [title for title in trials.untried if title not in advised]
         is_hopeless = not (trials.fits_as_it_is or recommended or trials.untried)
         return FoundFixes(
             fixes=fixes,
@@ -91,7 +95,7 @@ class FixFinder:
         except OutOfTime:
             if not self._plan.script:
                 raise
-            on_card, whole = runner.run(options), devices.first_trial  # as in `trying_fixes_meanwhile`
+            on_card, whole = measurement.on_card, devices.first_trial  # as in `trying_fixes_meanwhile`
         context = FixContext(options, self._plan, devices.card, whole)
         if self._plan.script:
             cases = tuple(filter(None, (measurement.need.case, measurement.on_card.case)))

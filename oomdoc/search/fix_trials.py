@@ -83,10 +83,10 @@ class FixTrials:
     def can_run(self, combination: Combination) -> bool:
         return self._whole(combination).fits
 
-    def is_clear(self, combination: Combination) -> bool:
-        """Whether it fits with room to spare."""
+    def is_clear(self, combination: Combination, on_card: Outcome | None = None) -> bool:
+        """Whether it was seen to fit with room to spare."""
         with self._trying(combination):
-            return not is_narrow(self._runner, self._options(combination), self.on_card(combination))
+            return not is_narrow(self._runner, self._options(combination), on_card or self.on_card(combination))
         return False
 
     def measured(self, combination: Combination, recommended: bool) -> TriedFix | None:
@@ -122,7 +122,6 @@ class FixTrials:
             return None
         if self._saving(combination, whole) < _WORTHWHILE_SAVING and (self.fits_as_it_is or not on_card.fits):
             return None
-        options = self._options(combination)
         edit = combined({fix: _judged(fix, edit, script) for fix, edit in combination.items()})
         room_bytes = runner.card.total_bytes - runner.card.other_processes_bytes
         least_bytes = max(room_bytes, whole.allocated_bytes + whole.context_bytes)
@@ -137,7 +136,7 @@ class FixTrials:
             price=edit.price,
             code="" if script else str(edit.code),
             recommended=recommended,
-            close_call=is_narrow(runner, options, on_card),
+            close_call=on_card.fits and not self.is_clear(combination, on_card),
             engine=runner.engine.name,
             same_results=edit.same_results,
         )

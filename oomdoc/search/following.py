@@ -21,6 +21,7 @@ from oomdoc.trials.runner import measured
 # A route's peak may differ from the whole job's by the larger of these. Over many steps, rounding moves it as much.
 _SAME_PEAK_SHARE = 0.02
 _SAME_PEAK_BYTES = MIB
+_REST_OF_JOB = "what the rest of the job needs"
 
 
 class Following:
@@ -53,6 +54,11 @@ class Following:
                 runner.run, self._options, unlimited(runner.card), route=self._route, plan=plan
             )
 
+    def settle_for_first_trial(self) -> None:
+        """In place of `start_past_failure`. The first trial, too, had an unlimited card, if only for a few steps."""
+        self.whole = self._devices.first_trial
+        self._devices.budget.untried.append(_REST_OF_JOB)
+
     def use_knobs(self, options: Options, plan: Plan) -> None:
         """Go on with the plan that has the knobs, and the options that name the job's own values for them."""
         self._devices.take_as_same(self._options, options)
@@ -64,8 +70,9 @@ class Following:
         if self._past_failure:
             self.whole = self._learn_from(self._past_failure.result())
         if self.whole.seconds > self._most_seconds and self.whole.coverage and not self.whole.coverage.reached_end:
-            self._devices.budget.untried.append("what the rest of the job needs")
-        self._change_plan(last_error=self.whole.last_error)
+            self._devices.budget.untried.append(_REST_OF_JOB)
+        if self.whole is not self._devices.first_trial:
+            self._change_plan(last_error=self.whole.last_error)
 
     @property
     def coverage(self) -> Coverage | None:
@@ -75,7 +82,7 @@ class Following:
             return None
         limits = {**on_card.limits, **whole.limits}
         return dataclasses.replace(
-            whole, failed_at=on_card.failed_at, in_validation=on_card.in_validation, limits=limits
+            whole, failed_at=on_card.failed_at, in_validation=on_card.in_validation, limits=limits, route=on_card.route
         )
 
     def measure(self, snapshot: bool, pool: Executor) -> Measurement:
@@ -106,7 +113,7 @@ class Following:
                 break
         devices.use_route(route)
         devices.budget.enforce()
-        with devices.budget.trying("what it needs"):
+        with devices.budget.trying(_REST_OF_JOB):
             return self._with_whole_peak(devices.measure(self._options, snapshot))
         return Measurement(on_card, on_card, self._runner.engine, later_tensor_bytes=self.whole.allocated_bytes)
 

@@ -138,6 +138,11 @@ class KnobChooser:
         for switch in islice(called(self.sources, wanted), _MOST_BATCHES_TRIED):
             candidates.append(switch)
             effect = self._turner.effect_of(switch)
+            if effect is Effect.INVERSE:
+                raise UsageError(
+                    f"--vary {wanted}: more of it takes less memory, so it has no largest value. "
+                    "Raise it yourself, and run fit again without --vary."
+                )
             if effect is not Effect.NOTHING:
                 return switch, _role_of(switch, effect)
         if candidates:

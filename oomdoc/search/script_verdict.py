@@ -13,15 +13,17 @@ from oomdoc.record.outcome_kinds import MEMORY
 from oomdoc.record.schema import Coverage
 from oomdoc.search.answer import Answer
 from oomdoc.search.devices import Devices, Measurement
+from oomdoc.search.find_ceilings import find_any_batch
 from oomdoc.search.find_fixes import trying_fixes_meanwhile
 from oomdoc.search.following import Following
 from oomdoc.search.knobs import KnobChooser, with_knobs
 from oomdoc.search.verdict import is_beyond_doubt
 from oomdoc.trials.outcome import Outcome
 
-# Of the budget. A costly job that runs out at once is followed past its failure for only so long, to leave time for a
-# fix. It is a judgement.
+# Both are judgements. A costly job that runs out is followed past its failure for only a share of the budget, to leave
+# time for a fix. Unless that is long enough to get well beyond the first trial, it is not worth a core.
 _SHARE_OF_TIME_LEFT = 0.3
+_LEAST_FIRST_TRIALS = 2
 
 
 def measure_script(
@@ -39,13 +41,15 @@ def measure_script(
     is_as_it_is = not (options.batch or options.size or options.vary)
     plan = chooser.open_plan if is_as_it_is else finding_knobs.result()
     following = Following(devices, options if is_as_it_is else _with_knobs(options, plan), plan, earlier)
-    fails_at_once = is_as_it_is and _is_in_first_steps(following.on_card)
-    wants_fix = fails_at_once and options.fixes and not devices.verdict_runner.is_real
-    is_hurried = (
-        wants_fix and devices.is_costly and is_beyond_doubt(devices, options, devices.first_trial.allocated_bytes)
-    )
-    most_seconds = max(_SHARE_OF_TIME_LEFT * devices.budget.seconds_left, devices.first_trial.seconds)
-    following.start_past_failure(pool, most_seconds if is_hurried else math.inf)
+    fails_at_once = is_as_it_is and _is_in_first_steps(following.on_card, devices.first_trial)
+    wants_fix = following.on_card.kind == MEMORY and options.fixes and not devices.verdict_runner.is_real
+    is_short_of_time = wants_fix and devices.is_costly
+    most_seconds = _SHARE_OF_TIME_LEFT * devices.budget.seconds_left if is_short_of_time else math.inf
+    is_sure = fails_at_once and is_beyond_doubt(devices, options, devices.first_trial.allocated_bytes)
+    if is_sure and most_seconds < _LEAST_FIRST_TRIALS * devices.first_trial.seconds:
+        following.settle_for_first_trial()
+    else:
+        following.start_past_failure(pool, max(most_seconds, devices.first_trial.seconds))
 
     answer.plan = finding_knobs.result()
     answer.options = _with_knobs(options, answer.plan)
@@ -65,11 +69,14 @@ def measure_script(
             # The route is a guess. If it is wrong, those trials have only used a core that was idle.
             validates = following.plan.script and following.plan.script.validates
             devices.use_route(Route.INTO_SECOND_EPOCH if validates else Route.FIRST_STEPS)
+            if is_short_of_time:  # any batch that fits is something to advise
+                pool.submit(find_any_batch, devices, answer.options)
             meanwhile.enter_context(
                 trying_fixes_meanwhile(devices, answer.options, following.plan, following.on_card, pool)
             )
         following.follow_on()
         tell_if_sure(following.whole)
+        is_hurried = is_short_of_time and answer.failed
         measurement = following.measure_in_haste(snapshot) if is_hurried else following.measure(snapshot, pool)
     answer.plan, answer.coverage = following.plan, following.coverage
     return measurement
@@ -92,7 +99,10 @@ def _with_knobs(options: ScriptOptions, plan: Plan) -> ScriptOptions:
     return dataclasses.replace(options, batch=plan.batch if plan.script.batch_knob else None, size=plan.size)
 
 
-def _is_in_first_steps(on_card: Outcome) -> bool:
+def _is_in_first_steps(on_card: Outcome, first_trial: Outcome) -> bool:
     """Whether it failed so early that the headline need not know how long the job is."""
     failed_at = on_card.coverage and on_card.coverage.failed_at
-    return bool(failed_at and failed_at.steps <= STEADY_STEPS and failed_at.epoch <= 1 and not failed_at.file)
+    if not failed_at or failed_at.steps > STEADY_STEPS or failed_at.epoch > 1:
+        return False
+    has_more_steps = bool(first_trial.coverage and first_trial.coverage.steps > failed_at.steps)
+    return has_more_steps or not failed_at.file  # or else it may have failed after its training

@@ -24,6 +24,7 @@ class Effect(enum.Enum):
     BATCH = enum.auto()
     INPUT = enum.auto()  # in another way than by its count of samples
     MEMORY = enum.auto()  # and not the input
+    INVERSE = enum.auto()  # more of it takes less memory, as a count of minibatches does
     NOTHING = enum.auto()  # or nothing that it accounts for
     REFUSED = enum.auto()  # the job takes neither half of it nor twice
     UNKNOWN = enum.auto()  # no trial may be run, or it ran out too soon to tell
@@ -73,8 +74,10 @@ class Turner:
         if script.input_bytes and not self._options.vary:  # which saves the unchanged trial
             return Effect.NOTHING
         peak_bytes = self._run(()).allocated_bytes
-        has_moved = abs(outcome.allocated_bytes - peak_bytes) > _LEAST_PEAK_CHANGE * peak_bytes
-        return Effect.MEMORY if has_moved else Effect.NOTHING
+        rise_bytes = outcome.allocated_bytes - peak_bytes
+        if abs(rise_bytes) <= _LEAST_PEAK_CHANGE * peak_bytes:
+            return Effect.NOTHING
+        return Effect.MEMORY if (rise_bytes > 0) == (ratios[0] > 1) else Effect.INVERSE
 
     def _run(self, overridden: tuple[tuple[Switch, object], ...]) -> Outcome:
         runner = self._runner

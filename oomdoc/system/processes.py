@@ -66,3 +66,8 @@ def kill_tree(process: "subprocess.Popen[bytes]") -> None:
     with contextlib.suppress(OSError):
         if process.stdin:
             process.stdin.close()
+
+
+def core_count() -> int:
+    """How many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

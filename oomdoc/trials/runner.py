@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from oomdoc.record.outcome_kinds import AFRESH, DISTURBED, FITS, GROWS, INDEX, M
 from oomdoc.record.schema import Record, TrialPoint
 from oomdoc.system import debug
 from oomdoc.system.errors import InternalError, MeasureError, UsageError
+from oomdoc.system.processes import core_count
 from oomdoc.system.units import MIB, format_bytes, format_shape
 from oomdoc.trials.budget import Budget
 from oomdoc.trials.client import WorkerClient
@@ -108,8 +108,7 @@ class Runner:
         self.tried: dict[Options, TrialPoint] = {}
         self._listener = listener
         self._cap_bytes = cap_bytes
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._slots = threading.Semaphore(1 if self.is_real else min(cores, _MAX_PARALLEL_TRIALS))
+        self._slots = threading.Semaphore(1 if self.is_real else min(core_count(), _MAX_PARALLEL_TRIALS))
         self._lock = threading.Lock()
         self._has_grown = False
         self._worker = _ReadyWorker(lambda: client)

@@ -172,7 +172,8 @@ class Trial:
     def _with_figures(self, outcome: Outcome) -> Outcome:
         tracker, figures = self._tracker, self._figures
         tracker.read_peaks()
-        optimizers = list(figures.optimizers.values()) or [use_of(optimizer) for optimizer in tracker.optimizers]
+        unwrapped = (one for one in tracker.optimizers if getattr(one, "optimizer", None) not in tracker.optimizers)
+        optimizers = list(figures.optimizers.values()) or list(map(use_of, unwrapped))
         gradient_bytes = sum(optimizer.gradient_bytes for optimizer in optimizers)
         return dataclasses.replace(
             outcome,

@@ -64,7 +64,7 @@ def test_with_no_time_there_is_the_verdict_and_no_guess(oomdoc, write, tmp_path,
     assert record["peak"]["allocated_bytes"] > 400 * 2**20 and record["findings"]
     assert (record["ceilings"]["batch"], record["ceilings"]["safe_batch"]) == (None, None)
     assert not any(fix["fits"] for fix in record["fixes"]) and "the largest batch" in record["untried"]
-    assert "raise --budget" in said and "raise --budget" in (tmp_path / "page.html").read_text("utf-8")
+    assert "give --budget 0.005" in said and "give --budget" in (tmp_path / "page.html").read_text("utf-8")
     assert not any(claim in said for claim in ("No fix", "none", "✓", "changed that"))
 
 

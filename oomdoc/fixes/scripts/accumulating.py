@@ -106,13 +106,16 @@ def _loop_of(script: ScriptContext) -> _Loop:
 def _runs_of_step(loop: _Loop) -> list[list[ast.stmt]]:
     """The statements after the backward that belong to the step, in runs of neighbours.
 
-    They are those that read nothing of the batch: clipping, a schedule, an average, a count of steps.
+    They are those that read nothing of the batch: clipping, a schedule, an average, a count of steps. A block that is
+    run every so many steps goes with that count, whatever it reads.
     """
     of_batch = variables_set_by([*loop.forward, *filter(None, [getattr(loop.node, "target", None)])])
-    belonging = []
+    belonging: list[ast.stmt] = []
     for statement in loop.rest:
         is_schedule = isinstance(statement, ast.Expr) and last_name(statement.value) in ("step", "step_update")
-        if is_schedule or not of_batch & variables_read_by([statement]):
+        tested = variables_read_by([ast.Expr(statement.test)]) if isinstance(statement, ast.If) else set()
+        is_by_count = bool(tested & variables_set_by(belonging)) and not tested & of_batch
+        if is_schedule or is_by_count or not of_batch & variables_read_by([statement]):
             belonging.append(statement)
         else:
             of_batch |= variables_set_by([statement])

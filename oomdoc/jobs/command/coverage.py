@@ -78,7 +78,7 @@ def _unread_inputs(shortener: Shortener, used: list[Loader]) -> Iterator[Unseen]
 def _samples_tried(loader: Loader) -> list[str]:
     if not loader.scan or not loader.batches.worst_count:
         return []
-    return [f"the worst batch of {loader.scan.scanned:,} samples"]
+    return [f"the worst batch among {loader.scan.scanned:,} samples"]
 
 
 def _samples_missed(loader: Loader) -> list[str]:

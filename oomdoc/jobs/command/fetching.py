@@ -1,7 +1,6 @@
 """Loads the batches that batches.py has chosen: under their seeds, and only once. It may run in a loader's worker."""
 
 import contextlib
-import copy
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import torch
 from torch.utils.data import default_collate
 
 from oomdoc.compat.tensors import tree_leaves, tree_map
-from oomdoc.jobs.command.samples import SampleReader, own_random_numbers, seed_host
+from oomdoc.jobs.command.samples import SampleReader, copy_of, own_random_numbers, seed_host
 from oomdoc.system.units import GIB
 
 # Both are judgements.
@@ -78,19 +77,19 @@ def _load_alike(fetcher: Any, indices: Alike) -> Any:
     loaded = [fetcher.dataset[index] for index in indices[:_DISTINCT_SAMPLES]]
     samples = list(itertools.islice(itertools.cycle(loaded), len(indices)))
     may_change_them = fetcher.collate_fn is not default_collate
-    return fetcher.collate_fn([copy.deepcopy(sample) for sample in samples] if may_change_them else samples)
+    return fetcher.collate_fn([copy_of(sample) for sample in samples] if may_change_them else samples)
 
 
 def _load_seeded(fetcher: Any, indices: Seeded) -> Any:
     samples = []
     for index, seed in zip(indices, indices.seeds, strict=True):
         seed_host(seed)
-        samples.append(copy.deepcopy(fetcher.dataset[index]))
-    leader = copy.deepcopy(samples[indices.leader])
+        samples.append(copy_of(fetcher.dataset[index]))
+    leader = copy_of(samples[indices.leader])
     with contextlib.suppress(RuntimeError, ValueError):  # the script only ever batches samples of one shape
         seed_host(indices.seeds[indices.leader])
         return fetcher.collate_fn(samples)
-    return fetcher.collate_fn([copy.deepcopy(leader) for _ in samples])
+    return fetcher.collate_fn([copy_of(leader) for _ in samples])
 
 
 def _is_shareable(leaf: Any) -> bool:

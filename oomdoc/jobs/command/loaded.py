@@ -10,6 +10,7 @@ from typing import Any
 from oomdoc.engines.engine import Engine
 from oomdoc.engines.virtual import ranks
 from oomdoc.jobs.command.execution import become_main, run_module, run_statements, sources_of
+from oomdoc.jobs.command.mapping import start_few_processes
 from oomdoc.jobs.command.saving import spare_checkpoints
 from oomdoc.jobs.command.script_run import ReadyScript, ScriptRun
 from oomdoc.jobs.command.shared_start import Arguments, import_all, import_libraries
@@ -41,6 +42,7 @@ class LoadedScript:
         sys.argv = Arguments()
         rewriting.start()
         spare_checkpoints()
+        start_few_processes()
         self._engine = engine
         self._options = options
         self._starter = Starter(engine, card, process)

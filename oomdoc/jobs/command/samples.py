@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset, default_collate, default_convert
 
 from oomdoc.jobs.command.plan import Ranking, Scan
@@ -64,6 +65,19 @@ def own_random_numbers() -> Iterator[None]:
         torch.default_generator.set_state(states[2])
 
 
+class _CopyingOnlyViews(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.__deepcopy__ and type(args[0]) is torch.Tensor and not args[0].requires_grad:
+            return args[0].clone()
+        return function(*args, **(kwargs or {}))
+
+
+def copy_of(sample: Any) -> Any:
+    """A deep copy, but not of the whole storage behind a view, which may be the whole data set."""
+    with _CopyingOnlyViews():
+        return copy.deepcopy(sample)
+
+
 class SampleReader:
     """Gives the shapes that one sample has in a batch of its own."""
 
@@ -93,7 +107,7 @@ class SampleReader:
         return list(shapes_in(sample))
 
     def _collated_shapes(self, sample: Any) -> list[tuple[str, Shape]]:
-        copies = [copy.deepcopy(sample) for _ in range(self._copies)]  # collating may change a sample
+        copies = [copy_of(sample) for _ in range(self._copies)]  # collating may change a sample
         if not self._makes_batches:
             return list(shapes_in(self._collate(copies[0])))
         shapes = shapes_in(self._collate(copies))

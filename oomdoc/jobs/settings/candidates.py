@@ -10,7 +10,7 @@ from itertools import chain
 
 from oomdoc.jobs.command.plan import ScriptPlan
 from oomdoc.jobs.settings.sources import Sources
-from oomdoc.jobs.settings.switches import ARGUMENT, BATCH_NAMES, LITERAL, SIZE_NAMES, Switch, name_of, named
+from oomdoc.jobs.settings.switches import ARGUMENT, BATCH_NAMES, FLAG, LITERAL, SIZE_NAMES, Switch, name_of, named
 
 _MOST_OF_A_KIND = 4  # a judgement: each costs a trial
 _LIKE_A_BATCH = r"(.*_)?(batch|bs|bsz|mbs).*"
@@ -38,7 +38,12 @@ def batch_candidates(sources: Sources, script: ScriptPlan) -> Iterator[Switch]:
         is_on_loaders_line = switch.name in loader_words or (switch.is_bare and bool(script.loader_batch))
         return has_value(switch) and (has_name(switch) or is_on_loaders_line)
 
-    return _in_turn(sources, likely=(is_likely, has_name), unlikely=(has_value, is_like_batch))
+    def is_factor(switch: Switch) -> bool:
+        """A job without a loader may work out its batch, as environments times steps."""
+        is_divisor = bool(seen and switch.value > 1 and seen % switch.value == 0)
+        return is_divisor and switch.kind == FLAG and not script.loader_batch
+
+    return _in_turn(sources, likely=(is_likely, has_name), unlikely=(has_value, is_like_batch, is_factor))
 
 
 def size_candidates(sources: Sources, script: ScriptPlan) -> Iterator[Switch]:

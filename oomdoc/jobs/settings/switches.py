@@ -21,7 +21,9 @@ SETTING = "setting"  # a framework's, where it arrives
 _BATCH = r"(micro_?|mini_?|device_|local_)?(batch_?size|batch_sz|batch|bs|bsz|mbs)"
 BATCH_NAMES = rf"(per_(device|gpu)_)?(train(ing)?_)?{_BATCH}(_train|_per_gpu|_per_device)?"
 _VALIDATION = r"(val|valid|validation|eval|test)"
-VALIDATION_BATCH_NAMES = rf"(per_(device|gpu)_)?{_VALIDATION}_?{_BATCH}(_per_gpu)?|{_BATCH}_{_VALIDATION}"
+VALIDATION_BATCH_NAMES = (
+    rf"(per_(device|gpu)_)?{_VALIDATION}_?(total_|global_)?{_BATCH}(_per_gpu)?|{_BATCH}_{_VALIDATION}"
+)
 IMAGE_SIDE_NAMES = r"(train_)?((im|img|image|crop|input|load|gt)_?(size|sz|side|res)|resolution)"
 LENGTH_NAMES = r"(max_)?(seq|sequence|context|ctx|source)_?len(gth)?|max_len(gth)?|block_size|bptt"
 SIZE_NAMES = f"{IMAGE_SIDE_NAMES}|{LENGTH_NAMES}"
