@@ -157,5 +157,7 @@ def _changes_learning(variant: Edit, script: ScriptContext) -> bool:
         return True
     if not variant.rewrites:
         return False
-    has_effects = any(effects_of_each_batch(script, is_rewritten=True))
-    return has_effects or any(results.of_length(script.whole_run(), script.whole_run(variant)))
+    if any(effects_of_each_batch(script, is_rewritten=True)):
+        return True
+    whole = script.whole_run()
+    return bool(whole) and any(results.of_length(whole, script.whole_run(variant)))

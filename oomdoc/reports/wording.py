@@ -306,7 +306,7 @@ def _batch_remark(ceilings: Ceilings, knob: Knob | None = None) -> str:
 
 def _size_remark(ceilings: Ceilings, verbose: bool) -> str:
     if not ceilings.size:
-        return "no size that the model takes fits"
+        return "at this batch, no size that the model takes fits"
     if ceilings.size_limit == "data":
         return "no sample is longer"
     multiple = ceilings.size_multiple or 1

@@ -17,7 +17,7 @@ from oomdoc.search.devices import Devices, Measurement, started
 from oomdoc.search.evidence import cures_of_card
 from oomdoc.search.find_ceilings import find_ceilings
 from oomdoc.search.find_fixes import FixFinder
-from oomdoc.search.following import holds_to_end, lengthen_route, note_short_of_end
+from oomdoc.search.following import holds_to_end, is_narrow_at_end, lengthen_route, note_short_of_end
 from oomdoc.search.frontier import with_frontier
 from oomdoc.search.need import with_need
 from oomdoc.search.script_verdict import measure_script
@@ -145,7 +145,9 @@ class _Examination:
                     return False
                 answer.ceilings = ceilings
             self._note_short_of_end(safe, f"batch {safe.batch}")
-            return True
+            was_followed = bool(answer.coverage and answer.coverage.reached_end)  # which vouches for the search's route
+            if was_followed or not is_narrow_at_end(devices, safe):
+                return True
         answer.ceilings = dataclasses.replace(answer.ceilings, safe_batch=None, is_unfinished=True)
         return True
 

@@ -13,6 +13,7 @@ from oomdoc.record.options import Options
 from oomdoc.record.outcome_kinds import FITS, INDEX, MEMORY, MODEL
 from oomdoc.record.schema import Coverage
 from oomdoc.search.devices import Devices, Measurement
+from oomdoc.search.verdict import is_narrow
 from oomdoc.system.errors import MeasureError
 from oomdoc.system.units import MIB
 from oomdoc.trials.outcome import Outcome
@@ -180,6 +181,12 @@ def holds_to_end(devices: Devices, options: Options) -> bool:
     """Whether a job that fitted on the search's route still does when it is followed to its end."""
     runner = devices.search_runner
     return not runner or runner.run(options, route=Route.WHOLE).kind not in (MEMORY, MODEL)
+
+
+def is_narrow_at_end(devices: Devices, options: Options) -> bool:
+    """Whether a job that is followed to its end fits only as a close call."""
+    runner = devices.search_runner
+    return bool(runner and is_narrow(runner, options, runner.run(options, route=Route.WHOLE)))
 
 
 def note_short_of_end(devices: Devices, options: Options, name: str) -> None:

@@ -165,3 +165,14 @@ def test_a_fix_that_ran_out_late_is_not_given_though_its_need_is_unknown(write, 
     listener = Listener(on_output=lambda line: line == "met" and listener.interrupted.set())
     record = fit(Options("train.py", gpu="T4", memory_bytes=400 * 2**20, search=False), listener)
     assert record.stopped_by == "interrupt" and not any(fix.fits and "precision" in fix.title for fix in record.fixes)
+
+
+def test_where_time_runs_out_among_the_fixes_a_batch_that_fitted_is_advised(write, tmp_path):
+    """Every trial of a patched script hangs, and so does the first fix that the choice waits for."""
+    hold_up = "if len(open(__file__).read()) != int(open('length').read()): time.sleep(900)"
+    source = write("train.py", SCRIPT.format(hold_up=hold_up)).read_text()
+    write("length", str(len(source)))
+    said, record = stopped(tmp_path, signal.SIGTERM, once_printed="leaves a safe margin")
+    first = record["fixes"][0]
+    assert (first["name"], first["recommended"], first["fits"]) == ("smaller_batch", True, True)
+    assert int(first["command"][-1]) <= record["ceilings"]["batch"] and "Do this: batch" in said

@@ -432,3 +432,28 @@ def test_a_module_that_is_made_in_each_call_keeps_nothing_alive(oomdoc, script):
     """)
     record = oomdoc("fit", *QUICK, "train.py", record=True).record
     assert record["fits"] and record["peak"]["allocated_bytes"] < 2 * 64 * MIB
+
+
+def test_samples_that_are_slices_of_one_tensor_are_copied_without_it(oomdoc, script):
+    script("""
+        store = torch.zeros(10**7, 1)
+        def joined(samples):
+            assert all(one.untyped_storage().data_ptr() == store.data_ptr() or one.untyped_storage().nbytes() < 99
+                       for one in samples)
+            return torch.cat(samples)
+        for x in DataLoader([store[at : at + 1 + at % 3] for at in range(64)], 4, shuffle=True, collate_fn=joined):
+            learn(x)
+    """)
+    assert headline(oomdoc("fit", *QUICK, "train.py")).startswith("✓")
+
+
+def test_samples_that_are_joined_are_not_all_taken_to_be_the_largest(oomdoc, script):
+    """The 64 largest would make 512 rows, which do not fit. An epoch's own batches have about 80."""
+    script("""
+        samples = [torch.zeros(8 if at % 30 == 0 else 1, 1) for at in range(1920)]
+        for x in DataLoader(samples, 64, shuffle=True, collate_fn=torch.cat):
+            learn(x)
+    """)
+    fitted = oomdoc("fit", *QUICK, "train.py", record=True).record["peak"]["allocated_bytes"]
+    truth = oomdoc("run", *CARD, "train.py", record=True).record["peak"]["allocated_bytes"]
+    assert truth <= fitted < 1.6 * truth

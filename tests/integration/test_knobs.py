@@ -171,3 +171,37 @@ def test_a_count_of_layers_is_not_taken_for_the_batch(oomdoc, write):
     """)  # fmt: skip
     record = oomdoc("fit", *CARD, "--no-search", "--no-fixes", "train.py", record=True).record
     assert record["workload"]["batch_knob"] is None
+
+
+ROLLOUTS = """
+    import argparse
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--actors", type=int, default=96)
+    parser.add_argument("--splits", type=int, default=5)
+    flags = parser.parse_args()
+    net = nn.Sequential(nn.Conv2d(1, 256, 1), nn.ReLU(), nn.Conv2d(256, 1, 1)).cuda()
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    buffer = torch.zeros(20, flags.actors, 1, 32, 32).cuda()
+    for _ in range(2):
+        with torch.no_grad():
+            for observations in buffer:
+                net(observations)
+        for rows in buffer.flatten(0, 1).chunk(flags.splits):
+            optimizer.zero_grad()
+            net(rows).mean().backward()
+            optimizer.step()
+"""
+
+
+def test_a_batch_that_is_worked_out_from_other_settings_is_turned_by_a_factor(oomdoc, script):
+    script(ROLLOUTS)
+    record = oomdoc("fit", *CARD, "--no-fixes", "train.py", record=True).record
+    assert record["workload"]["batch_knob"]["name"] == "--actors"
+    assert "input_spike" not in [finding["kind"] for finding in record["findings"]]
+    assert oomdoc("run", *CARD, "train.py", "--actors", record["ceilings"]["safe_batch"]).returncode == 0
+
+
+def test_a_setting_of_which_more_takes_less_gets_no_ceiling(oomdoc, script):
+    script(ROLLOUTS)
+    done = oomdoc("fit", *CARD, "--vary", "splits", "train.py")
+    assert done.returncode == 2 and "more of it takes less memory" in done.stderr

@@ -375,3 +375,23 @@ def test_a_pipeline_is_offloaded_and_its_decoder_tiled(script, fixes_of):
     first = next(iter(fixes_of("--gpu", "T4", "--memory", "280MiB", "train.py", libraries=LIBRARIES).values()))
     assert "+pipe.enable_model_cpu_offload()" in first["patch"] and ".enable_tiling()" in first["patch"]
     assert '-).to("cuda")' in first["patch"] and not first["same_results"]
+
+
+def test_a_block_that_runs_every_so_many_steps_goes_with_their_count(script, fixes_of, confirm):
+    script("""
+        net = nn.Sequential(nn.Conv2d(1, 256, 1), nn.ReLU(), nn.Conv2d(256, 8, 1)).to(device)
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        steps = logged = total = 0
+        for images in DataLoader(torch.randn(384, 1, side, side), 96):
+            loss = net(images.to(device)).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            total += loss.item()
+            steps += 1
+            logged += 1
+            if steps % 2 == 0:
+                average = total / logged
+                total = logged = 0
+    """)
+    confirm(fixes_of(*CARD, "train.py")["gradient_accumulation"])

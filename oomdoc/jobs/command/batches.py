@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy
 from torch.utils.data import BatchSampler, SequentialSampler
 
 from oomdoc.jobs.command.fetching import Alike, Seeded, SeededIndex
@@ -15,6 +16,7 @@ from oomdoc.jobs.command.plan import Ranking, Scan
 from oomdoc.jobs.command.samples import own_random_numbers
 
 _MAX_BATCHES_SEARCHED = 200_000  # for the worst. A judgement: a script's own sampler may never end
+_RARE_DEVIATIONS = 5.2  # from the mean: a normal sum is that high once in ten million batches
 
 
 class Wish(enum.Enum):
@@ -94,10 +96,25 @@ def _last_size(sampler: BatchSampler) -> int:
 
 
 def _worst_combination(ranking: Ranking, size: int) -> Seeded:
-    """The worst batch that shuffling could make."""
+    """The worst batch that shuffling is likely ever to make.
+
+    It has the largest samples, which decide a padded batch. Where samples are joined, as graphs are, their sum decides,
+    and no shuffle puts hundreds of the largest together. So it has only as many as bring the sum to a rare height.
+    """
     first = ranking.extremes if 1 < len(ranking.extremes) <= size else ()
-    largest = dict.fromkeys([*first, *itertools.islice(ranking.shapes, size)])
-    return _seeded(itertools.islice(itertools.cycle(largest), size), ranking)
+    largest = list(itertools.islice(itertools.cycle(dict.fromkeys([*first, *ranking.shapes])), size))
+    elements = {index: math.prod(shape) for index, shape in ranking.shapes.items()}
+    ranked, counts = list(elements), numpy.array(list(elements.values()), dtype=float)
+    rare_sum = counts[0] + (size - 1) * counts.mean() + _RARE_DEVIATIONS * math.sqrt(size - 1) * counts.std()
+    # From a usual batch, smallest first.
+    batch = [ranked[(2 * position + 1) * len(ranked) // (2 * size)] for position in reversed(range(size))]
+    total = sum(map(elements.__getitem__, batch))
+    for position, index in enumerate(largest):
+        if position >= max(1, len(first)) and total >= rare_sum:
+            break
+        total += elements[index] - elements[batch[position]]
+        batch[position] = index
+    return _seeded(batch, ranking)
 
 
 def _worst_of_own(sampler: Iterable[Any], ranking: Ranking) -> list[Any]:
