@@ -32,12 +32,10 @@ _FAILED_RISE_FACTOR = 1.3
 def input_spike(case: Case) -> Suspect | None:
     if case.trials and case.trials.large_sample:
         finding: Finding | None = _of_the_data(case.trials.large_sample, is_short=case.is_short)
-    elif (case.trials and case.trials.chose_samples) or _is_first_training_call(
-        case
-    ):  # so any spike is the trial's own doing
+    elif case.trials and case.trials.chose_samples:  # so any spike is the trial's own doing
         return None
     else:
-        finding = _of_the_model(case) or _of_any_tensor(case)
+        finding = None if _is_first_training_call(case) else _of_the_model(case) or _of_any_tensor(case)
     if not finding or _stays_large(case):
         return None
     trace = case.fullest.trace
