@@ -47,9 +47,10 @@ def input_spike(case: Case) -> Suspect | None:
 
 def _is_first_training_call(case: Case) -> bool:
     """Whether it ran out with gradients, after calls without. Their inputs do not say what is usual in training."""
-    if not case.ran_out or case.seen.training_steps or case.peak.phase != FORWARD or not case.trace:
+    if not case.ran_out or case.seen.training_steps or not case.trace or not case.trace.lives:
         return False
-    return any(life.phase == INFERENCE for life in case.trace.lives)
+    *earlier, request = case.trace.lives
+    return request.phase == FORWARD and any(life.phase == INFERENCE for life in earlier)
 
 
 def _stays_large(case: Case) -> bool:

@@ -160,11 +160,12 @@ class FixChooser:
         mildest = self._in_mildest_variants(self._pruned(together))
         # With no time to soften it, it has every fix at its strongest. One fix is then better, even as a close call.
         is_cut_short = len(self._trials.untried) > untried_count
-        alone = (enough_alone or self._lenient()._first_enough_alone()) if is_cut_short else None
+        alone = (enough_alone or self._any_single_that_fits()) if is_cut_short else None
         return alone or mildest
 
-    def _first_enough_alone(self) -> Combination | None:
-        return next(filter(self._is_enough, map(self._in_mildest_variants, self._singles())), None)
+    def _any_single_that_fits(self) -> Combination | None:
+        lenient = self._lenient()
+        return next(filter(lenient._is_enough, map(lenient._in_mildest_variants, self._singles())), None)
 
     def _together(self, fixes: list[Fix], doubtful: list[Fix]) -> Combination | None:
         """All the fixes at their strongest, less as few of the `doubtful` as it takes to be enough."""

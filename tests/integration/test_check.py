@@ -197,7 +197,9 @@ def test_a_module_and_a_notebook_are_gated(oomdoc, write, tmp_path, command):
     assert (done.returncode, "Peak memory grew by 2.0 MiB" in done.stdout) == (1, True), done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("name", ["fit-7335202", "fit-7335202-leak", "probe-7335202-leak", "probe-7335202-hf"])
+@pytest.mark.parametrize(
+    "name", ["probe-1", "fit-7335202", "fit-7335202-leak", "probe-7335202-leak", "probe-7335202-hf"]
+)
 def test_the_baselines_of_a_release_still_pass(oomdoc, name):
     if name.endswith("hf"):
         pytest.importorskip("transformers")

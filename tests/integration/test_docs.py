@@ -1,5 +1,6 @@
 """Every oomdoc command and Python example in the docs runs, page by page and in order; every link leads somewhere."""
 
+import os
 import re
 import shlex
 import shutil
@@ -47,7 +48,8 @@ def commands_in(page):
 
 @pytest.mark.virtual
 @pytest.mark.parametrize("page", [page for page in PAGES if commands_in(page)], ids=lambda page: page.name)
-def test_commands(page, oomdoc, write, tmp_path):
+def test_commands(page, oomdoc, write, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # as in an activated environment
     shutil.copytree(ROOT / "sample_models", tmp_path, dirs_exist_ok=True)
     for name, content in (FILES | {"my-llama/config.json": LLAMA}).items():
         write(name, content)
@@ -60,7 +62,7 @@ def test_commands(page, oomdoc, write, tmp_path):
         done = oomdoc(*command, libraries=forking.LIBRARIES)
         says_no = re.search("^✗", done.stdout, re.MULTILINE) and command[0] != "explain"
         assert done.stdout and done.stdout.startswith(mark), (command, done.stdout, done.stderr)
-        assert "Traceback" not in done.stderr, (command, done.stderr)
+        assert str(ROOT / "oomdoc") not in done.stderr, (command, done.stderr)  # a job's own traceback may be there
         assert done.returncode == (1 if says_no else 0), (command, done.stdout, done.stderr)
 
 
