@@ -395,3 +395,48 @@ def test_a_block_that_runs_every_so_many_steps_goes_with_their_count(script, fix
                 total = logged = 0
     """)
     confirm(fixes_of(*CARD, "train.py")["gradient_accumulation"])
+
+
+BRANCHING = """
+net = nn.Sequential(nn.Conv2d(1, 256, 1), nn.ReLU(), nn.Conv2d(256, 8, 1)).to(device)
+optimizer = torch.optim.SGD(net.parameters(), 0.1)
+schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+scaler = torch.amp.GradScaler(device, 1024.0) if "scaled" == "plain" else None
+for images in DataLoader(torch.randn(384, 1, side, side), 96):
+    loss = net(images.to(device)).square().mean()
+    optimizer.zero_grad()
+"""
+BRANCHES = {
+    "with a scaler or not": """
+        if scaler:
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(net.parameters(), 0.1)
+            scaler.step(optimizer)
+            scaler.update()
+        else:
+            loss.backward()
+            nn.utils.clip_grad_norm_(net.parameters(), 0.1)
+            optimizer.step()
+        schedule.step()
+    """,
+    "past a skipped batch": """
+        if len(images) == 1:
+            pass
+        else:
+            loss.backward()
+            optimizer.step()
+        schedule.step()
+    """,
+}
+
+
+@pytest.mark.parametrize("name", BRANCHES)
+def test_micro_batches_are_written_into_every_branch_of_a_loop(script, fixes_of, patched, name):
+    path = script(BRANCHING + textwrap.indent(textwrap.dedent(BRANCHES[name]), "    "))
+    fix = fixes_of(*CARD, "train.py")["gradient_accumulation"]
+    assert fix["same_results"] == (name == "with a scaler or not"), fix["price"]
+    for branch in (lambda source: source, lambda source: source.replace('"plain"', '"scaled"')):
+        trained = weights_from(path, branch)
+        with patched(fix):
+            assert torch.allclose(weights_from(path, branch), trained, atol=1e-6)

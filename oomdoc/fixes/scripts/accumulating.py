@@ -3,63 +3,63 @@
 import ast
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from oomdoc.editing.python_file import PythonFile, keyword_of, last_name, mentions, names_in
 from oomdoc.editing.rewrites import HERE, NoSafeRewrite, Rewrite
 from oomdoc.fixes.scripts.context import ScriptContext
 from oomdoc.fixes.scripts.loop_effects import carried_state, other_effects, variables_read_by, variables_set_by
-from oomdoc.fixes.scripts.training_step import READS_GRADIENTS, backward_at, innermost, is_in, only_step
+from oomdoc.fixes.scripts.loop_ways import Way, ways_through_loop
+from oomdoc.fixes.scripts.training_step import READS_GRADIENTS, backward_at, innermost, is_in
 
 _WRAPS_LOADER = ("enumerate", "tqdm", "track", "iter")
-_COUNTERS = ("range", "trange", "count")
-
-
-class _Loop(NamedTuple):
-    """A loop whose own body has one backward, and then one step."""
-
-    file: PythonFile
-    node: ast.For | ast.While
-    loss: ast.expr
-    forward: list[ast.stmt]  # up to the backward, and with it
-    rest: list[ast.stmt]
-    step: ast.stmt
-    zeroings: list[ast.stmt]
-
-    @property
-    def takes_batches(self) -> bool:
-        """Whether it goes through a loader. Otherwise it counts steps, and its body gets a batch for each."""
-        return isinstance(self.node, ast.For) and last_name(self.node.iter) not in _COUNTERS
 
 
 def accumulating(script: ScriptContext, parts: int, divides_loss: bool) -> Iterator[Rewrite]:
-    """A loss that is a mean has to be divided, and one that is a sum must not be."""
-    loop = _loop_of(script)
-    file = loop.file
+    """A loss that is a mean has to be divided, and one that is a sum must not be.
+
+    Each way through the loop is rewritten, so that the script stays right when it is run with other flags.
+    """
+    ways = ways_through_loop(script)
+    if len({tuple(_shared_with_step(way, ways)) for way in ways}) > 1:
+        raise NoSafeRewrite("the branches of its loop do different things with the batch")
+    rewrites = (rewrite for way in ways for rewrite in _rewrites_of(way, script, parts, divides_loss))
+    yield from dict.fromkeys(rewrites)  # what the ways share is rewritten once
+
+
+def _shared_with_step(way: Way, ways: list[Way]) -> list[ast.stmt]:
+    return [statement for statement in _with_step(way) if all(statement in other.rest for other in ways)]
+
+
+def _rewrites_of(way: Way, script: ScriptContext, parts: int, divides_loss: bool) -> Iterator[Rewrite]:
+    file = way.file
     if divides_loss:
-        is_argument = isinstance(file.parent_of(loop.loss), ast.Call)
-        yield file.substitute(loop.loss, f"{HERE} / {parts}" if is_argument else f"({HERE} / {parts})")
-    if loop.takes_batches:
-        yield from _every_few_batches(loop, parts)
+        is_argument = isinstance(file.parent_of(way.loss), ast.Call)
+        yield file.substitute(way.loss, f"{HERE} / {parts}" if is_argument else f"({HERE} / {parts})")
+    if way.takes_batches:
+        yield from _every_few_batches(way, parts)
         return
-    counters = names_in(loop.node.target if isinstance(loop.node, ast.For) else loop.node.test)
-    if any(counters & names_in(statement) or _leaves_loop(statement) for statement in loop.forward):
+    if way.forward[-1] not in way.loop.body:
+        raise NoSafeRewrite("its backward is not in the loop's own body")
+    counters = names_in(way.loop.target if isinstance(way.loop, ast.For) else way.loop.test)
+    if any(counters & names_in(statement) or _leaves_loop(statement) for statement in way.forward):
         raise NoSafeRewrite("its batches depend on the loop's counter")
-    if not any(is_in(file, statement, script.sites.forwards) for statement in loop.forward):
+    if not any(is_in(file, statement, script.sites.forwards) for statement in way.forward):
         raise NoSafeRewrite("its forward pass is outside the loop")
-    early = [statement for statement in loop.zeroings if statement in loop.forward]
+    early = [statement for statement in way.zeroings if statement in way.forward]
     yield from map(file.remove, early)
     lines = [*map(file.code_of, early), f"for {file.free_name('micro_batch')} in range({parts}):", f"    {HERE}"]
-    yield file.surround(loop.forward[0], loop.forward[-1], "\n".join(lines))
+    yield file.surround(way.forward[0], way.forward[-1], "\n".join(lines))
 
 
 def effects_of_each_batch(script: ScriptContext, is_rewritten: bool) -> Iterator[str]:
     """What else the script's own loop does for each micro-batch, in words. A framework's loop has nothing."""
     if is_rewritten:
-        loop = _loop_of(script)
-        with_step = [statement for run in _runs_of_step(loop) for statement in run]
-        rest = [statement for statement in loop.rest if statement not in with_step and loop.takes_batches]
-        yield from _effects(loop.file, loop.node, loop.forward, rest)
+        way = ways_through_loop(script)[0]
+        rest = [statement for statement in way.rest if statement not in _with_step(way) and way.takes_batches]
+        yield from _effects(way.file, way.loop, way.forward, rest)
+        for test in way.tests:
+            if way.variables_of_batch & variables_read_by([test]):
+                yield f"line {test.lineno} may skip a micro-batch"
         return
     for stack in innermost(script.sites.backwards):
         try:
@@ -88,30 +88,15 @@ def _up_to_loop(file: PythonFile, statement: ast.stmt) -> Iterator[ast.AST]:
             return
 
 
-def _loop_of(script: ScriptContext) -> _Loop:
-    file, step, _, _ = only_step(script.sites, script.code)
-    backwards = [backward_at(stack, script.code) for stack in innermost(script.sites.backwards)]
-    node, body = file.parent_of(step), file.block_of(step)
-    if len(backwards) != 1 or backwards[0].statement not in body[: body.index(step)]:
-        raise NoSafeRewrite("its loop has not just one backward before the step")
-    if not isinstance(node, ast.For | ast.While):
-        raise NoSafeRewrite("its step is not in the loop's own body")
-    zeroings: list[ast.stmt] = [one for one in body if isinstance(one, ast.Expr) and mentions(one, "zero_grad")]
-    if not zeroings:
-        raise NoSafeRewrite("its loop does not call zero_grad() itself")
-    end = body.index(backwards[0].statement) + 1
-    return _Loop(file, node, backwards[0].loss, body[:end], body[end:], step, zeroings)
-
-
-def _runs_of_step(loop: _Loop) -> list[list[ast.stmt]]:
-    """The statements after the backward that belong to the step, in runs of neighbours.
+def _with_step(way: Way) -> list[ast.stmt]:
+    """The statements after the backward that belong to the step.
 
     They are those that read nothing of the batch: clipping, a schedule, an average, a count of steps. A block that is
     run every so many steps goes with that count, whatever it reads.
     """
-    of_batch = variables_set_by([*loop.forward, *filter(None, [getattr(loop.node, "target", None)])])
+    of_batch = way.variables_of_batch
     belonging: list[ast.stmt] = []
-    for statement in loop.rest:
+    for statement in way.rest:
         is_schedule = isinstance(statement, ast.Expr) and last_name(statement.value) in ("step", "step_update")
         tested = variables_read_by([ast.Expr(statement.test)]) if isinstance(statement, ast.If) else set()
         is_by_count = bool(tested & variables_set_by(belonging)) and not tested & of_batch
@@ -119,31 +104,34 @@ def _runs_of_step(loop: _Loop) -> list[list[ast.stmt]]:
             belonging.append(statement)
         else:
             of_batch |= variables_set_by([statement])
-    runs = itertools.groupby(loop.rest, belonging.__contains__)
-    return [list(run) for belongs, run in runs if belongs]
+    if way.step not in belonging:
+        raise NoSafeRewrite("whether it steps depends on the batch")
+    return belonging
 
 
-def _every_few_batches(loop: _Loop, parts: int) -> Iterator[Rewrite]:
+def _every_few_batches(way: Way, parts: int) -> Iterator[Rewrite]:
     """Put what belongs to the step under a test of the count of batches."""
-    file, runs = loop.file, _runs_of_step(loop)
-    assert isinstance(loop.node, ast.For)
-    with_step = [statement for run in runs for statement in run]
-    each_batch = [statement for statement in loop.rest if statement not in with_step]
+    file, with_step = way.file, _with_step(way)
+    assert isinstance(way.loop, ast.For)
+    each_batch = [statement for statement in way.rest if statement not in with_step]
     if any(mentions(statement, READS_GRADIENTS) for statement in each_batch):
         raise NoSafeRewrite("it reads the gradients together with the batch")
     if variables_read_by(each_batch) & (variables_set_by(with_step) - variables_read_by(with_step)):
         raise NoSafeRewrite("it uses in each batch what its step sets")
-    count, rewrites = _count_of_batches(file, loop.node)
+    count, rewrites = _count_of_batches(file, way.loop)
     yield from rewrites
     test = f"({count}) % {parts} == 0" if " " in count else f"{count} % {parts} == 0"
-    if loader := _loader_in(loop.node.iter):
+    if loader := _loader_in(way.loop.iter):
         test += f" or {count} == len({file.code_of(loader)})"
-    early = [statement for statement in loop.zeroings if statement not in with_step]
+    early = [statement for statement in way.zeroings if statement not in with_step]
     yield from map(file.remove, early)
     # The gradients are cleared once nothing reads them any more, and before the loop may be left.
-    last_use = [one for one in with_step if one is loop.step or mentions(one, READS_GRADIENTS)][-1]
+    last_use = [one for one in with_step if one is way.step or mentions(one, READS_GRADIENTS)][-1]
     yield from (file.after(last_use, file.code_of(statement)) for statement in early)
-    yield from (file.surround(run[0], run[-1], f"if {test}:\n    {HERE}") for run in runs)
+    for (belongs, _), neighbours in itertools.groupby(way.rest, lambda one: (one in with_step, file.block_of(one))):
+        run = list(neighbours)
+        if belongs:
+            yield file.surround(run[0], run[-1], f"if {test}:\n    {HERE}")
 
 
 def _count_of_batches(file: PythonFile, loop: ast.For) -> tuple[str, list[Rewrite]]:

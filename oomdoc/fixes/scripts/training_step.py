@@ -33,7 +33,10 @@ class Step(NamedTuple):
 
 
 def backward_at(stack: Stack, code: UsersCode) -> Backward:
-    file, call = code.call_of(stack, "backward")
+    return backward_in(*code.call_of(stack, "backward"))
+
+
+def backward_in(file: PythonFile, call: ast.Call) -> Backward:
     statement = file.parent_of(call)
     if isinstance(statement, ast.Expr) and isinstance(call.func, ast.Attribute) and len(call.args) <= 1:
         is_given_loss = call.args and last_name(call.func.value).lower() in ("accelerator", "fabric", "autograd")
