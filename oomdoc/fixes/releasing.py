@@ -15,7 +15,7 @@ from oomdoc.watcher.case import Case
 
 
 class Releasing(Fix):
-    title = "del"
+    title = "deleting unused tensors"
     intrusiveness = 2
     saves = Saves.ACTIVATIONS | Saves.STATE
     cures = ("cycle", "model_copies", "stale_result", "idle_tensors")

@@ -253,7 +253,7 @@ class Ceilings:
     tried: tuple[TrialPoint, ...] = ()
     confirmed: bool | None = None  # whether a real card took the batch that a virtual one found
     frontier: tuple[FrontierPoint, ...] = ()  # smallest size first
-    is_unfinished: bool = False  # time ran out before a safe batch was found, and followed to the job's end
+    is_unfinished: bool = False  # no safe batch was found in time that holds to the job's end
 
 
 @dataclass(frozen=True)

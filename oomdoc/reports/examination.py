@@ -80,7 +80,8 @@ def _rest(record: Record, layout: _Layout, verbose: bool) -> Section:
     body = [what_helps, *where] if record.command == "fit" else [*where, what_helps]
     untried = [text(sentence, "yellow") for sentence in [wording.untried(record, verbose)] if sentence]
     remarks = chain(sections.notes(record), _guesses(record, verbose), untried)
-    paragraphs = [_findings(record, layout.findings, verbose), *body, remarks]
+    what_failed = sections.failed_request(record) if verbose else ()
+    paragraphs = [_findings(record, layout.findings, verbose), what_failed, *body, remarks]
     return in_sequence(paragraphs, layout.is_spaced)
 
 

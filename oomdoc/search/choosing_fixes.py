@@ -250,7 +250,7 @@ class FixChooser:
             variants = list(self._variants[fix])
             likeliest = variants[:_LIKELIEST_VARIANTS] if self._context.plan.script else ()
             if self._runner.budget.ended_by:  # only what is remembered can be asked, and that costs nothing
-                likeliest = variants
+                likeliest = variants[::-1] if self._takes_close_calls else variants  # of close calls, the roomiest
             enough = next((variant for variant in likeliest if self._is_enough({**combination, fix: variant})), None)
             if enough:
                 combination = {**combination, fix: enough}

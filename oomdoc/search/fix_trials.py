@@ -83,10 +83,10 @@ class FixTrials:
     def can_run(self, combination: Combination) -> bool:
         return self._whole(combination).fits
 
-    def is_clear(self, combination: Combination, on_card: Outcome | None = None) -> bool:
+    def is_clear(self, combination: Combination) -> bool:
         """Whether it was seen to fit with room to spare."""
         with self._trying(combination):
-            return not is_narrow(self._runner, self._options(combination), on_card or self.on_card(combination))
+            return not is_narrow(self._runner, self._options(combination), self.on_card(combination))
         return False
 
     def measured(self, combination: Combination, recommended: bool) -> TriedFix | None:
@@ -136,7 +136,7 @@ class FixTrials:
             price=edit.price,
             code="" if script else str(edit.code),
             recommended=recommended,
-            close_call=on_card.fits and not self.is_clear(combination, on_card),
+            close_call=self._may_be_narrow(combination, on_card),
             engine=runner.engine.name,
             same_results=edit.same_results,
         )
@@ -146,6 +146,12 @@ class FixTrials:
         reached_end = bool(on_card.fits and coverage and coverage.reached_end and not coverage.unseen)
         how = script.printed(edit)._asdict()
         return dataclasses.replace(tried, own_settings=not edit.rewrites, reached_end=reached_end, **how)
+
+    def _may_be_narrow(self, combination: Combination, on_card: Outcome) -> bool:
+        """Only a fix that nearly fills the card takes a trial to tell. With no time for that, it is a close call."""
+        with self._runner.budget.trying("whether a close call has room to spare"):
+            return is_narrow(self._runner, self._options(combination), on_card)
+        return True
 
     def _followed(
         self, combination: Combination, script: ScriptContext, recommended: bool

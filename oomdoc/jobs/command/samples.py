@@ -65,7 +65,7 @@ def own_random_numbers() -> Iterator[None]:
         torch.default_generator.set_state(states[2])
 
 
-class _CopyingOnlyViews(TorchFunctionMode):
+class _CloningTensors(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.Tensor.__deepcopy__ and type(args[0]) is torch.Tensor and not args[0].requires_grad:
             return args[0].clone()
@@ -74,7 +74,7 @@ class _CopyingOnlyViews(TorchFunctionMode):
 
 def copy_of(sample: Any) -> Any:
     """A deep copy, but not of the whole storage behind a view, which may be the whole data set."""
-    with _CopyingOnlyViews():
+    with _CloningTensors():
         return copy.deepcopy(sample)
 
 
