@@ -31,11 +31,13 @@ _STARTERS = ("oomdoc.trials.client", "oomdoc.trials.run.launch")
 _START = (
     f"exec(compile(open({__file__!r}).read(), '<forking>', 'exec'), {{'__file__': '<forking>', '__name__': 'server'}})"
 )
+_kept_descriptor = 2  # in a server, the socket to the cuDNN helper that all its commands share
 
 
 def run_oomdoc(arguments, cwd, env, input="", timeout=300, libraries=()):
     """As `subprocess.run`. The machine has no GPU, unless `env` gives it one."""
-    server = _server(tuple(each for each in libraries if importlib.util.find_spec(each.partition(".")[0])))
+    installed = tuple(each for each in libraries if importlib.util.find_spec(each.partition(".")[0]))
+    server = _server(installed, has_card="libcuda" in env.get("LD_PRELOAD", ""))
     arguments = ["oomdoc", *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "0").write_text(input, encoding="utf-8")
@@ -57,12 +59,12 @@ def probe(*arguments, cwd, libraries=()):
 
 
 @functools.cache
-def _server(libraries):
+def _server(libraries, has_card):
     from oomdoc.engines.virtual import build
 
     settings = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "PYTHONHASHSEED": "0", "PYTHONIOENCODING": "utf-8"}
     return subprocess.Popen(
-        [sys.executable, "-c", _START, *libraries],
+        [sys.executable, "-c", _START, "card" if has_card else "no card", *libraries],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -132,7 +134,8 @@ def _become(command, env, descriptors, start_new_session):
         os.setsid()
     for descriptor, end in descriptors.items():
         os.dup2(end, descriptor)
-    os.closerange(3, 1024)
+    os.closerange(3, _kept_descriptor)
+    os.closerange(_kept_descriptor + 1, 1024)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _enter(env)
     restart_in_fork()
@@ -188,13 +191,27 @@ def _warm_up():
             frames.origin_of(filename)
 
 
-def _serve(libraries):
+def _prepare_virtual_engine():
+    """Wrap the kernels and start cuDNN's helper once, where each worker would. Not for a stand-in for a real card."""
+    global _kept_descriptor
+    from oomdoc.engines.virtual import runtime, values
+
+    values.install()
+    _kept_descriptor = os.dup(0)  # the lowest free number, which the helper's socket will take
+    os.close(_kept_descriptor)
+    runtime.start_cudnn_helper()
+    values.install = runtime.start_cudnn_helper = lambda: None
+
+
+def _serve(machine, *libraries):
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     sys.path[:] = filter(None, sys.path)
     gc.disable()
     for name in (*_ALWAYS, *_STARTERS, *libraries):
         importlib.import_module(name)
+    if machine == "no card":
+        _prepare_virtual_engine()
     _warm_up()
     gc.freeze()
     gc.enable()
@@ -206,4 +223,4 @@ def _serve(libraries):
 
 
 if __name__ == "server":
-    _serve(sys.argv[1:])
+    _serve(*sys.argv[1:])
