@@ -46,8 +46,13 @@ def commands_in(page):
     return [(shlex.split(words, comments=True), mark) for words, mark in typed]
 
 
+def repeats_the_tutorial(page):
+    tutorial = ROOT / "docs/tutorial.md"
+    return page != tutorial and all(command in commands_in(tutorial) for command in commands_in(page))
+
+
 @pytest.mark.virtual
-@pytest.mark.parametrize("page", [page for page in PAGES if commands_in(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if not repeats_the_tutorial(page)], ids=lambda page: page.name)
 def test_commands(page, oomdoc, write, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # as in an activated environment
     shutil.copytree(ROOT / "sample_models", tmp_path, dirs_exist_ok=True)

@@ -63,3 +63,21 @@ def test_denoising_steps_are_left_out_unless_each_keeps_more(oomdoc, write, keep
     write("job.py", DENOISE.format(keeping=keeping, count=wrong_count))
     record = fitted(oomdoc)
     assert record["coverage"]["reached_end"] and not record["coverage"]["unseen"], record["coverage"]
+
+
+@pytest.mark.parametrize(("rows", "is_capped"), [(1000, True), (10**6, False)], ids=["small", "perhaps cached"])
+def test_a_small_data_set_is_mapped_by_no_more_processes_than_there_are_cores(oomdoc, write, rows, is_capped):
+    write("datasets/__init__.py", "")
+    write("datasets/arrow_dataset.py", """
+        class Dataset(list):
+            def map(self, function, num_proc=None):
+                return num_proc
+    """)  # fmt: skip
+    write("job.py", f"""
+        import os, torch
+        from datasets.arrow_dataset import Dataset
+        processes = Dataset(range({rows})).map(str, num_proc=5000)
+        assert 2 <= processes and (processes <= max(2, os.cpu_count())) == {is_capped}, processes
+        torch.nn.Linear(4, 4).cuda()(torch.ones(4).cuda()).sum().backward()
+    """)  # fmt: skip
+    assert oomdoc("fit", "--gpu", "T4", "--no-search", "--no-fixes", "job.py").returncode == 0
