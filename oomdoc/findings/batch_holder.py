@@ -16,6 +16,7 @@ from oomdoc.watcher.steps.phases import BACKWARD
 _NAMED_BATCH = re.compile(r"batch|^bs$|^bsz$", re.IGNORECASE)
 _DWARFING_FACTOR = 8  # times the largest result of a layer. A judgement: joining a few of those makes less
 _MANY_ITEMS = 2048  # two shorter sides that are equal may be a batch and a layer's width. A judgement
+_NEARLY_ALL_SHARE = 0.95  # a judgement: two rounded figures this near are read as the same
 _PICTURE_RANK = 4  # batch × channels × height × width
 
 
@@ -131,7 +132,7 @@ def _large_batch(share: Share, case: Case) -> Finding:
     is_training = 2 * bytes_of(for_backward) > share.bytes
     largest_batch = case.trials.largest_batch if case.trials else None
     is_single = samples == 1 if largest_batch is None else largest_batch == 0
-    results = "activations, which wait for backward" if is_training else "results"
+    results = _name_in_training(share) if is_training else "results"
     of_input = f"an input of {format_shape(given)}" if given else "it"
     takes = f"{of_input} makes {format_bytes(share.bytes)} of {results}"
     names = [name for name in case.seen.settings.get(samples or 0, ()) if _NAMED_BATCH.search(name)]
@@ -159,6 +160,13 @@ def _large_batch(share: Share, case: Case) -> Finding:
         bytes=share.bytes,
         proof=TRIAL if largest_batch else None,  # a smaller one fitted
     )
+
+
+def _name_in_training(share: Share) -> str:
+    """What to call a training step's results, so that their figure agrees with the breakdown's rows."""
+    activation_bytes = bytes_of(life for life in share.lives if life.category == "activations")
+    is_nearly_all = activation_bytes >= _NEARLY_ALL_SHARE * share.bytes
+    return "activations, which wait for backward" if is_nearly_all else "activations and temporaries"
 
 
 def _earlier_input(case: Case) -> str:

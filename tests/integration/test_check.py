@@ -198,7 +198,16 @@ def test_a_module_and_a_notebook_are_gated(oomdoc, write, tmp_path, command):
 
 
 @pytest.mark.parametrize(
-    "name", ["probe-1", "fit-7335202", "fit-7335202-leak", "probe-7335202-leak", "probe-7335202-hf"]
+    "name",
+    [
+        "probe-1",
+        "fit-7335202",
+        "fit-7335202-leak",
+        "probe-7335202-leak",
+        "probe-7335202-hf",
+        "fit-0.2.0",
+        "probe-0.2.0",
+    ],
 )
 def test_the_baselines_of_a_release_still_pass(oomdoc, name):
     if name.endswith("hf"):

@@ -266,3 +266,19 @@ def test_a_frozen_average_inside_the_model_is_not_counted_as_its_parameters(run)
     """).record["workload"]
     parameters = (3 * 9 + 1) * 32 + (32 * 9 + 1) * 32
     assert (workload["parameters"], [each["parameters"] for each in workload["models"]]) == (parameters, [parameters])
+
+
+@pytest.mark.parametrize("depth", [1, 60], ids=["shallow", "deep"])
+def test_a_batch_s_figure_is_that_of_the_rows_which_it_names(oomdoc, write, depth):
+    write("train.py", f"""
+        import torch
+        from torch import nn
+        net = nn.Sequential(nn.Linear(1, 1024), *[nn.Tanh() for _ in range({depth})], nn.Linear(1024, 1)).cuda()
+        for _ in range(3):
+            net(torch.ones(2**17 // {min(depth, 16)}, 1, device="cuda")).mean().backward()
+    """)  # fmt: skip
+    done = oomdoc("fit", "--memory", "1GiB", "--no-search", "--no-fixes", "--verbose", "train.py", record=True)
+    finding, rows = done.record["findings"][0], {row["name"]: row["bytes"] for row in done.record["categories"]}
+    named_bytes = sum(rows[name] for name in ("activations", "temporaries") if name in finding["message"])
+    assert finding["bytes"] == pytest.approx(named_bytes, rel=0.06), finding["message"]
+    assert "train.py:5 asked for" in " ".join(done.stdout.split())
