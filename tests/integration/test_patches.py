@@ -142,6 +142,9 @@ OWN_SETTING = """
     batch, every = 96, 1
     standard = lambda values: (values - values.mean()) / values.std()
     last = torch.zeros(8, device=device)
+    import numpy
+    rewards = numpy.arange(384, dtype="float32") ** 2
+    advantages = lambda index: standard(rewards[(index - 1) * batch : index * batch])
     net = nn.Sequential(nn.Conv2d(1, 256, 1), {norm}nn.ReLU(), nn.Conv2d(256, 8, 1)).to(device)
     optimizer = torch.optim.SGD(net.parameters(), {rate})
     for index, images in enumerate(DataLoader(torch.randn(384, 1, side, side), batch), 1):
@@ -164,6 +167,8 @@ OWN_SETTING = """
         ({"loss": "(out.mean(1) * standard(images.mean((1, 2, 3))).to(device)).mean() / every"}, "samples interact"),
         ({"loss": "(out - out.mean().item()).square().mean() / every"}, "may depend on the batch"),
         ({"loss": "(out * out.new_tensor(standard(out.detach().cpu().numpy()))).mean() / every"}, "may depend"),
+        ({"loss": "(out.mean(1) * torch.from_numpy(advantages(index)).to(device)).mean() / every"}, "may depend"),
+        ({"loss": "(out.mean(1) * torch.tensor(advantages(index), device=device)).mean() / every"}, "may depend"),
         ({"loss": "(print(out.mean().item()) or out).square().mean() / every"}, "logged loss"),
         ({"loss": "(last := out + last.detach()).square().mean() / every"}, "`last` is carried"),
         ({"rate": "batch / 960"}, "learning rate"),
@@ -178,6 +183,8 @@ OWN_SETTING = """
         "advantages",
         "by a number",
         "by NumPy",
+        "from NumPy",
+        "copied from NumPy",
         "logged",
         "carried",
         "scaled rate",

@@ -35,7 +35,7 @@ class Training:
     evaluation_steps: int = 0
     has_batch_norm: bool = False  # that is in training mode
     pools_batch: bool = False  # a statistic of the batch goes back into its samples
-    may_pool_outside_torch: bool = False  # values leave torch after the forward pass, and others come back
+    may_pool_outside_torch: bool = False  # a batch comes from NumPy, or values leave torch and others come back
     changes_buffers: bool = False
     draws_at_random: bool = False  # in each step
     draws_outside_torch: bool = False  # between the main model's call and its backward

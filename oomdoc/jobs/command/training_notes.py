@@ -50,7 +50,7 @@ class TrainingNotes(StepListener):
             self._noted,
             evaluation_steps=evaluation_steps,
             pools_batch=self._pooling.was_seen,
-            may_pool_outside_torch=self._pooling.may_have_come_back,
+            may_pool_outside_torch=self._pooling.may_be_outside_torch,
         )
 
     def on_call(self, call: ModelCall) -> None:
