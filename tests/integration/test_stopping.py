@@ -14,11 +14,11 @@ from oomdoc.system import scratch
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
-WITH_SHORT_GRACE = """
+WITH_GIVEN_GRACE = """
 import sys
 from oomdoc import cli
 from oomdoc.trials.run import supervisor
-supervisor.GRACE_SECONDS, supervisor.REPORT_SECONDS = 1, int(sys.argv.pop(1))
+supervisor.GRACE_SECONDS, supervisor.REPORT_SECONDS = int(sys.argv.pop(1)), int(sys.argv.pop(1))
 cli.main()
 """
 STUBBORN = """
@@ -68,22 +68,53 @@ WITH_A_WORKER = """
         print("ready", flush=True)
     time.sleep(200)
 """
+LOADING_IN_WORKERS = """
+    import time, torch
+    model = torch.nn.Linear(8, 8).cuda()
+    loader = torch.utils.data.DataLoader(torch.ones(10**6, 8), num_workers=2)
+    try:
+        for step, batch in enumerate(loader):
+            model(batch.cuda()).sum().backward()
+            if step == 4:
+                print("ready", flush=True)
+    except KeyboardInterrupt:
+        time.sleep(1)  # as one that tidies up would
+        raise
+"""
+# As Lightning does, it also calls the handler that it found, and saves once the step is over.
+SAVING_AFTER_ITS_STEP = """
+    import signal, time, torch
+    model = torch.nn.Linear(8, 8).cuda()
+    model(torch.ones(8, device="cuda")).sum().backward()
+    heard = []
+    def note(number, frame):
+        heard.append(number)
+        if callable(earlier):
+            earlier(number, frame)
+    earlier = signal.signal(signal.SIGTERM, note)
+    print("ready", flush=True)
+    while not heard:
+        time.sleep(0.01)
+    time.sleep(0.5)
+    open("checkpoint", "w").write("whole")
+"""
+FRONT_END = "import subprocess, sys\nsubprocess.run([sys.executable, 'train.py'])"
 
 
 def as_a_shells_job():
     os.setpgrp()
-    for number in (signal.SIGHUP, signal.SIGTSTP):
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTSTP):
         signal.signal(number, signal.SIG_DFL)
 
 
 @pytest.fixture
 def start(write, tmp_path):
-    def start_run(script, report_seconds=60, is_real=False):
+    def start_run(script, grace_seconds=1, report_seconds=60, is_real=False, words=("train.py",)):
         write("project/train.py", script)
         (tmp_path / "tmp").mkdir(exist_ok=True)
-        command = ["run", *([] if is_real else ["--gpu", "T4"]), "--json", "out.json", "train.py"]
+        command = ["run", *([] if is_real else ["--gpu", "T4"]), "--json", "out.json", *words]
         process = subprocess.Popen(
-            [sys.executable, "-c", WITH_SHORT_GRACE, str(report_seconds), *command],
+            [sys.executable, "-c", WITH_GIVEN_GRACE, str(grace_seconds), str(report_seconds), *command],
             cwd=tmp_path / "project",
             env=os.environ | {"TMPDIR": str(tmp_path / "tmp")} | (as_real_gpu() if is_real else {}),
             stdout=subprocess.PIPE,
@@ -127,6 +158,30 @@ def test_a_real_script_gets_each_signal_once_and_finishes_its_checkpoint(start, 
     assert process.wait(100) == 0
     saved = (tmp_path / "project/checkpoint").read_text().split()
     assert list(map(int, saved)) == [signal.SIGUSR1, signal.SIGUSR2, signal.SIGRTMIN + 1]
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("first", ["train.py", "front_end.py"])
+def test_a_real_script_saves_at_sigterm_as_it_would_alone(start, write, tmp_path, first):
+    write("project/front_end.py", FRONT_END)
+    process, _ = start(SAVING_AFTER_ITS_STEP, grace_seconds=60, is_real=True, words=[first])
+    os.killpg(process.pid, signal.SIGTERM)
+    process.communicate(timeout=100)
+    assert (tmp_path / "project/checkpoint").read_text() == "whole"
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.killpg, signal.SIGINT), (os.killpg, signal.SIGTERM), (os.kill, signal.SIGTERM)]
+)
+def test_a_job_under_torchrun_is_reported_when_it_is_stopped(start, tmp_path, send, number):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "train.py"]
+    process, _ = start(LOADING_IN_WORKERS, grace_seconds=60, words=torchrun)
+    send(process.pid, number)
+    process.communicate(timeout=100)
+    record = json.loads((tmp_path / "project/out.json").read_text())
+    assert (process.returncode, record["run"]["ended"]) == (128 + number, "interrupted")
+    assert record["run"]["steps"] >= 4 and record["peak"]["allocated_bytes"]
 
 
 @pytest.mark.virtual

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import signal
 import subprocess
 import sys
 from collections import Counter
@@ -114,7 +115,12 @@ def _launch_first_rank_only(_: object, config: Any, entry: Any, arguments: list[
         os.environ.update(given)
         return {0: entry(*arguments)}
     words = [str(word).replace("${local_rank}", "0") for word in (entry, *arguments)]
-    status = subprocess.call(words, env=os.environ | given)
+    rank = subprocess.Popen(words, env=os.environ | given)
+    try:
+        status = rank.wait()
+    except KeyboardInterrupt:  # the agent passes it on and waits, where `subprocess.call` would kill the rank
+        rank.send_signal(signal.SIGINT)
+        status = rank.wait()
     if status:
         sys.exit(status if status > 0 else 128 - status)  # as a shell reports a signal
     return {}

@@ -66,7 +66,7 @@ class ScriptJob:
 
 
 class _Stop(SystemExit):
-    """Ends the script through its own `finally` blocks."""
+    """Ends the script at the step limit, through its own `finally` blocks."""
 
 
 class _Script:
@@ -226,8 +226,13 @@ class _Script:
         self._signalled_at = time.monotonic()
         if number == signal.SIGINT:
             raise KeyboardInterrupt
+        if signal.getsignal(number) != self._on_signal:  # the script's own handler has called this one, and decides
+            return
         self._conclude("interrupted", None)
-        raise _Stop(128 + number)
+        # Die as it would have without oomdoc. On an exception, `subprocess.run` would kill a job that is saving.
+        _flush()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
 
     def _conclude(self, ended: str, error: BaseException | None) -> None:
         if self._has_concluded or not self._session or os.getpid() != self._pid:
@@ -237,7 +242,10 @@ class _Script:
             ended = "interrupted"  # though the script, like Lightning, may have turned that into an exit
         for number in self._signals:
             signal.signal(number, signal.SIG_IGN)
-        self._write_record(ended, error)
+        # A DataLoader raises an error from its handler of SIGCHLD, wherever Python is, when a signal ends its workers.
+        childs_end = [signal.SIGCHLD] if self._signals and os.name == "posix" else []
+        with signals.handled(childs_end, lambda *_: None):
+            self._write_record(ended, error)
         for number in self._signals:
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
@@ -297,8 +305,9 @@ def _first_device() -> int:
 
 
 def _flush() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with contextlib.suppress(OSError, ValueError, RuntimeError):  # hung up, closed, or interrupted in a write
+        sys.stdout.flush()
+        sys.stderr.flush()
 
 
 def main() -> None:
