@@ -61,6 +61,12 @@ def oomdoc(request, tmp_path):
 
 
 @pytest.fixture
+def python_on_path(monkeypatch):
+    """Make the command `python` start the tests' own Python, as in an activated environment."""
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+
+
+@pytest.fixture
 def write(tmp_path):
     """Write a dedented text file under `tmp_path`."""
 

@@ -1,9 +1,7 @@
 """`oomdoc check` as a user runs it. Each probe takes seconds, so one test tells a whole story."""
 
 import json
-import os
 import shutil
-import sys
 
 import pytest
 from conftest import ROOT
@@ -211,8 +209,8 @@ def test_a_module_and_a_notebook_are_gated(oomdoc, write, tmp_path, command):
         "probe-0.2.0",
     ],
 )
-def test_the_baselines_of_a_release_still_pass(oomdoc, monkeypatch, name):
-    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # one was recorded as `python ...`
+@pytest.mark.usefixtures("python_on_path")  # one was recorded as `python ...`
+def test_the_baselines_of_a_release_still_pass(oomdoc, name):
     if name.endswith("hf"):
         pytest.importorskip("transformers")
     libraries = LIBRARIES if name.endswith("hf") else ()

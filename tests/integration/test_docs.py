@@ -1,6 +1,5 @@
 """Every oomdoc command and Python example in the docs runs, page by page and in order; every link leads somewhere."""
 
-import os
 import re
 import shlex
 import shutil
@@ -53,8 +52,8 @@ def repeats_the_tutorial(page):
 
 @pytest.mark.virtual
 @pytest.mark.parametrize("page", [page for page in PAGES if not repeats_the_tutorial(page)], ids=lambda page: page.name)
-def test_commands(page, oomdoc, write, tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # as in an activated environment
+@pytest.mark.usefixtures("python_on_path")
+def test_commands(page, oomdoc, write, tmp_path):
     shutil.copytree(ROOT / "sample_models", tmp_path, dirs_exist_ok=True)
     for name, content in (FILES | {"my-llama/config.json": LLAMA}).items():
         write(name, content)

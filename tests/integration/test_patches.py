@@ -2,10 +2,8 @@
 
 import contextlib
 import json
-import os
 import runpy
 import subprocess
-import sys
 import textwrap
 
 import pytest
@@ -77,9 +75,9 @@ def patched(tmp_path):
 
 @pytest.fixture
 def confirm(oomdoc, patched):
-    def run(fix, card=CARD, **options):
+    def run(fix, card=CARD):
         with patched(fix):
-            done = oomdoc("run", *card, *fix["command"], record=True, **options)
+            done = oomdoc("run", *card, *fix["command"], record=True)
         assert done.returncode == 0, done.stderr
         assert done.record["peak"]["allocated_bytes"] == pytest.approx(fix["allocated_bytes"], rel=0.02), fix["name"]
 
@@ -286,6 +284,7 @@ def test_the_user_s_own_patch_is_not_overwritten(oomdoc, script, write):
     assert (done.returncode, mine.read_text()) == (2, "--- a/x\n+++ b/x\n") and "would overwrite" in done.stderr
 
 
+@pytest.mark.usefixtures("python_on_path")
 def test_a_flag_that_a_shell_script_does_not_pass_on_goes_into_it(script, write, fixes_of, confirm):
     script("""
         import argparse
@@ -297,10 +296,9 @@ def test_a_flag_that_a_shell_script_does_not_pass_on_goes_into_it(script, write,
                 net(torch.ones(*map(int, "80 1 64 64".split())).cuda()).mean().backward()
     """)
     write("run.sh", "python train.py > log\n")
-    env = {"PATH": f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"}
-    fix = fixes_of(*CARD, "run.sh", env=env)["mixed_precision"]
+    fix = fixes_of(*CARD, "run.sh")["mixed_precision"]
     assert fix["command"] == ["bash", "run.sh"] and "+python train.py --amp > log" in fix["patch"]
-    confirm(fix, env=env)
+    confirm(fix)
 
 
 def test_a_notebook_is_patched_and_in_inference_a_smaller_batch_is_free(tmp_path, fixes_of, patched, oomdoc):
