@@ -34,6 +34,7 @@ for step in range(100):
     optimizer.step()
 """
 COMPILES = 'import torch; torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1, device="cuda"))'
+IS_PATCHED = "len(open(__file__).read()) != int(open('length').read())"  # `write_with_length` writes that file
 MODEL = """
 from torch import nn
 def build_model():
@@ -43,6 +44,12 @@ def build_model():
 
 def words(text):
     return " ".join(text.split())
+
+
+def write_with_length(write, hold_up):
+    """Write the script, and the length by which it can tell that it has been patched."""
+    source = write("train.py", SCRIPT.format(hold_up=hold_up)).read_text()
+    write("length", str(len(source)))
 
 
 def test_the_parts_add_up_to_the_report_of_the_record(oomdoc, write, tmp_path, monkeypatch):
@@ -56,7 +63,11 @@ def test_the_parts_add_up_to_the_report_of_the_record(oomdoc, write, tmp_path, m
 
 @pytest.mark.parametrize("command", [("fit", "train.py"), ("probe", "model.py", "--size", 256, "--batch", 64)])
 def test_with_no_time_there_is_the_verdict_and_no_guess(oomdoc, write, tmp_path, command):
-    write("train.py", SCRIPT.format(hold_up="pass"))
+    """A script's fixes are tried while it is measured, so they hang here, or one might finish first.
+
+    Half the batch does not hang, since that trial finds the knob. It runs out.
+    """
+    write_with_length(write, f"if batch_size < 256 or {IS_PATCHED}: time.sleep(900)")
     write("model.py", MODEL)
     done = oomdoc(command[0], *CARD, "--budget", 0.001, "--html", "page.html", *command[1:], record=True)
     record, said = done.record, words(done.stdout)
@@ -169,9 +180,7 @@ def test_a_fix_that_ran_out_late_is_not_given_though_its_need_is_unknown(write, 
 
 def test_where_time_runs_out_among_the_fixes_a_batch_that_fitted_is_advised(write, tmp_path):
     """Every trial of a patched script hangs, and so does the first fix that the choice waits for."""
-    hold_up = "if len(open(__file__).read()) != int(open('length').read()): time.sleep(900)"
-    source = write("train.py", SCRIPT.format(hold_up=hold_up)).read_text()
-    write("length", str(len(source)))
+    write_with_length(write, f"if {IS_PATCHED}: time.sleep(900)")
     said, record = stopped(tmp_path, signal.SIGTERM, once_printed="leaves a safe margin")
     first = record["fixes"][0]
     assert (first["name"], first["recommended"], first["fits"]) == ("smaller_batch", True, True)
